@@ -1,0 +1,34 @@
+"""What CCGR is made of, as frozen typed records. No I/O and no torch.
+
+catalog.walk("BGCR1").name    # 'BG-TC'
+catalog.view("90_3.avi").name # 'L1-090'
+"""
+
+from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, Covariate, Walk, walk
+from ccgr_data.catalog.modalities import BONES, JOINTS, MODALITIES, PARSING_CLASSES, Modality
+from ccgr_data.catalog.presets import PRESETS
+from ccgr_data.catalog.subjects import AGE_GROUPS, SUBJECTS, AgeGroup, Person, Subject
+from ccgr_data.catalog.views import VIEWS, View, view
+
+__all__ = [
+    "AGE_GROUPS",
+    "BONES",
+    "COVARIATES",
+    "FACTORS",
+    "JOINTS",
+    "MODALITIES",
+    "PARSING_CLASSES",
+    "PRESETS",
+    "SUBJECTS",
+    "VIEWS",
+    "WALKS",
+    "AgeGroup",
+    "Covariate",
+    "Modality",
+    "Person",
+    "Subject",
+    "View",
+    "Walk",
+    "view",
+    "walk",
+]

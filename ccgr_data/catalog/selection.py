@@ -1,0 +1,190 @@
+"""Filters: from what a user types to the sequences that it selects."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, walks_of
+from ccgr_data.catalog.keys import Codes, unpack
+from ccgr_data.catalog.names import Record, choose, unknown
+from ccgr_data.catalog.presets import DRAWS, preset_mask, preset_name
+from ccgr_data.catalog.subjects import (
+    AGE_GROUPS,
+    LAST_SUBJECT,
+    OLDEST,
+    Person,
+    split_of,
+    subject_id,
+)
+from ccgr_data.catalog.views import VIEWS, view
+from ccgr_data.errors import UsageError
+
+_FACTORS_OF = {covariate.name: set(covariate.factors) for covariate in COVARIATES}
+_ANGLES = {
+    spelling: camera.angle
+    for camera in VIEWS
+    if camera.angle is not None
+    for spelling in (
+        f"{camera.angle:g}",
+        f"{camera.angle}",
+        f"{int(camera.angle)}",
+        camera.name[3:],
+    )
+}
+
+
+def as_list(value: Any) -> list[Any]:
+    """One value works where a list does."""
+    if hasattr(value, "tolist"):  # arrays and tensors
+        value = value.tolist()
+    several = isinstance(value, Iterable) and not isinstance(value, str | Record)
+    return list(value) if several else [value]
+
+
+def _subjects(given: Any) -> Iterable[int]:
+    first, dash, last = str(given).partition("-")
+    if dash and first.strip():
+        return range(subject_id(first), subject_id(last) + 1)
+    return [subject_id(given)]
+
+
+def _factors(given: Any) -> list[str]:
+    try:
+        name = walks_of(given)[0].covariate
+    except UsageError:
+        raise unknown("factor", given, FACTORS) from None
+    if name not in FACTORS:
+        raise UsageError(f"{given!r} is a mix. List its factors: {name.split('-')}.")
+    return [name]
+
+
+def _angles(given: Any) -> list[float]:
+    if str(given) not in _ANGLES:
+        angles = ", ".join(f"{angle:g}" for angle in sorted(set(_ANGLES.values())))
+        raise UsageError(f"Unknown angle {given!r}. Choose from: {angles}.")
+    return [_ANGLES[str(given)]]
+
+
+def _ages(given: Any) -> Iterable[int]:
+    group = next((group for group in AGE_GROUPS if group.name == given), None)
+    text = f"{group.youngest}-{group.oldest}" if group else str(given).replace(" ", "")
+    match = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", text)
+    if match is None or int(match[1]) > int(match[2] or match[1]):
+        groups = ", ".join(repr(group.name) for group in AGE_GROUPS)
+        raise UsageError(f"age is a range like (20, 40) or one of {groups}; got {given!r}.")
+    return range(int(match[1]), min(int(match[2] or match[1]), OLDEST) + 1)
+
+
+def _genders(given: Any) -> list[str]:
+    initials = {"m": "male", "f": "female"}
+    return [choose("gender", initials.get(str(given).lower(), given), initials.values())]
+
+
+# For each filter, the canonical values that one typed value stands for.
+_PARSERS: dict[str, Callable[[Any], Iterable[Any]]] = {
+    "preset": lambda given: [preset_name(given)],
+    "split": lambda given: [choose("split", given, ("train", "test", "all"))],
+    "subjects": _subjects,
+    "age": _ages,
+    "gender": _genders,
+    "covariates": lambda given: [walk.name for walk in walks_of(given)],
+    "containing": _factors,
+    "excluding": _factors,
+    "views": lambda given: [view(given).name],
+    "layers": lambda given: [int(choose("layer", given, "12345"))],
+    "angles": _angles,
+}
+
+
+class Selection:
+    """Filters combined with AND, checked and put in canonical form.
+
+        Selection(split="test", covariates=["bg", "CR1"]).filters
+        {'split': ['test'], 'covariates': ['BG', 'TC']}
+
+    A filter that is None is not applied.
+    """
+
+    def __init__(self, **given: Any) -> None:
+        for name in given.keys() - _PARSERS.keys():
+            raise unknown("filter", name, _PARSERS)
+        self._given = {name: given[name] for name in _PARSERS if given.get(name) is not None}
+        self.filters: dict[str, list[Any]] = {
+            name: _parse(name, value) for name, value in self._given.items()
+        }
+
+    def __str__(self) -> str:
+        return ", ".join(map(self._describe, self.filters))
+
+    def mask(
+        self, codes: Codes, people: Mapping[int, Person], stored: Callable[[], Codes]
+    ) -> NDArray[np.bool_]:
+        """Which of `codes` pass. `stored` gives every code in the store, for a preset's draw."""
+        subjects, walks, views = unpack(codes)
+        keep = np.ones(len(codes), np.bool_)
+        applied: list[str] = []
+        for name, values in self.filters.items():
+            before = np.count_nonzero(keep)
+            if name == "preset":
+                keep &= preset_mask(values[0], codes, stored() if values[0] in DRAWS else codes)
+            elif name in ("covariates", "containing", "excluding"):
+                keep &= np.array(_walks_passing(name, set(values)))[walks]
+            elif name in ("views", "layers", "angles"):
+                field = {"views": "name", "layers": "layer", "angles": "angle"}[name]
+                keep &= np.array([getattr(camera, field) in values for camera in VIEWS])[views]
+            else:
+                keep &= np.array(_subjects_passing(name, set(values), people))[subjects]
+            if not keep.any():
+                after = f"left by {', '.join(applied)}" if applied else "in the store"
+                raise UsageError(
+                    f"The selection is empty: {self._describe(name)} "
+                    f"matches none of the {before:,} sequences {after}."
+                )
+            applied.append(self._describe(name))
+        return keep
+
+    def _describe(self, name: str) -> str:
+        text = repr(self._given[name])
+        return f"{name}={text if len(text) <= 80 else text[:76] + ' ...'}"
+
+
+def _parse(name: str, given: Any) -> list[Any]:
+    values = [_name_of(value) for value in as_list(given)]
+    is_pair = len(values) == 2 and all(isinstance(value, Integral) for value in values)
+    if name == "age" and is_pair:
+        values = [f"{values[0]}-{values[1]}"]
+    if name in ("preset", "split") and len(values) != 1:
+        raise UsageError(f"{name} takes one value; got {given!r}.")
+    return sorted({canonical for value in values for canonical in _PARSERS[name](value)})
+
+
+def _name_of(value: Any) -> Any:
+    """Catalog records work where their names do."""
+    return getattr(value, "id", getattr(value, "name", value))
+
+
+def _walks_passing(name: str, values: set[str]) -> list[bool]:
+    if name == "covariates":
+        return [walk.name in values for walk in WALKS]
+    if name == "containing":
+        return [values <= _FACTORS_OF[walk.covariate] for walk in WALKS]
+    return [values.isdisjoint(_FACTORS_OF[walk.covariate]) for walk in WALKS]
+
+
+def _subjects_passing(name: str, values: set[Any], people: Mapping[int, Person]) -> list[bool]:
+    everyone = range(LAST_SUBJECT + 1)
+    if name == "split":
+        return [bool(values & {"all", split_of(subject)}) for subject in everyone]
+    if name == "subjects":
+        return [subject in values for subject in everyone]
+    known = {subject: getattr(person, name) for subject, person in people.items()}
+    if not any(known.values()):
+        raise UsageError(
+            f"Filtering by {name} needs a subject table that gives it, and this store has none. "
+            "Add one with: ccgr ingest --to ROOT --demographics FILE"
+        )
+    return [known.get(subject) in values for subject in everyone]

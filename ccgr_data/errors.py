@@ -1,0 +1,13 @@
+"""The errors that this library raises on purpose."""
+
+
+class CCGRError(Exception):
+    """Base of every expected error. Its message is meant to be read without a traceback."""
+
+
+class UsageError(CCGRError, ValueError):
+    """The request cannot be met as it stands. Commands exit with 2."""
+
+
+class DataError(CCGRError):
+    """The data is damaged, missing or out of reach. Commands exit with 1."""

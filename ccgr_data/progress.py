@@ -1,0 +1,30 @@
+"""Progress and messages, always on stderr."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+# Markup is off so that paths and other users' text are shown as they are.
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@contextmanager
+def progress(title: str, total: float, *, show: bool = True) -> Iterator[Callable[[float], None]]:
+    """A bar with the time left. Yields a function that advances it, from any thread.
+
+    In a log file, where no bar can be drawn, it writes a line at each tenth of a slow job.
+    """
+    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+    with Progress(*columns, console=stderr, disable=not (show and stderr.is_terminal)) as bar:
+        bar.add_task(title, total=total)
+        task = bar.tasks[0]
+
+        def advance(amount: float) -> None:
+            tenth = task.percentage // 10
+            bar.advance(task.id, amount)
+            if show and bar.disable and task.percentage // 10 > tenth and (task.elapsed or 0) > 2:
+                stderr.print(f"{title}: {task.percentage:.0f}%, {task.time_remaining or 0} s left")
+
+        yield advance

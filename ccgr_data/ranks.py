@@ -1,0 +1,63 @@
+"""This process's place among the ranks of a job, and its share of the machine."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Rank(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def _process_group() -> Any:
+    """torch.distributed if it has a process group, else None. Never imports torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
+
+
+def current_rank() -> Rank:
+    """From the process group if there is one, else from torchrun's variables, else rank 0 of 1."""
+    if dist := _process_group():
+        return Rank(dist.get_rank(), dist.get_world_size())
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return Rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    return Rank(0, 1)
+
+
+def cores() -> int:
+    """The cores that this process may use, shared fairly with the machine's other ranks."""
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, usable // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+@contextmanager
+def joined(backend: str = "gloo") -> Iterator[Rank]:
+    """Join the process group for the block, if torchrun started several ranks and none exists."""
+    rank = current_rank()
+    if rank.world_size == 1 or _process_group():
+        yield rank
+        return
+    import torch.distributed as dist
+
+    # Ranks may finish their shares hours apart; torchrun ends the job when one dies.
+    dist.init_process_group(backend, timeout=timedelta(days=1))
+    try:
+        yield rank
+    finally:
+        dist.destroy_process_group()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order. Waits for all of them."""
+    dist = _process_group()
+    if dist is None:
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
