@@ -7,7 +7,9 @@ import unicodedata
 import warnings
 import zipfile
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from ccgr_data.catalog.subjects import OLDEST, Gender, Person, subject_id
 from ccgr_data.errors import DataError, UsageError
@@ -69,8 +71,8 @@ def read_demographics(path: str | Path, encoding: str = "utf-8") -> dict[int, Pe
         raise DataError(_report(path, faults))
     if not found:
         raise DataError(
-            f"{path} has no subjects. A subject table has a header such as 'subject,age,gender', "
-            "then one row for each subject. If it has, check --encoding."
+            f"Found no subjects in {path}. It needs a header such as 'subject,age,gender' near the "
+            "top, then one row for each subject. If it has those, check --encoding."
         )
     return {subject: found[subject][0] for subject in sorted(found)}
 
@@ -94,20 +96,25 @@ def _tables(path: Path, encoding: str) -> list[Rows]:
             f"{path} is not {encoding} text ({error}). "
             "Name its encoding, such as --encoding gbk or --encoding utf-16."
         ) from None
-    return [_text_rows(path, text)]
+    return _text_rows(path, text)
 
 
-def _text_rows(path: Path, text: str) -> Rows:
+def _text_rows(path: Path, text: str) -> list[Rows]:
     """The rows, split by the separator under which a header appears."""
-    for separator in _SEPARATORS:
+
+    def split(separator: str, strict: bool) -> Any:
         lines = io.StringIO(text, newline=None)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        try:
-            rows = _collect(path, reader, "row")
-        except csv.Error as error:
-            raise DataError(f"{path} is not a table: line {reader.line_num}: {error}.") from None
-        if any(_columns(cells) for _, cells in rows[:_HEADER_WITHIN]):
-            return rows
+        return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+    try:
+        for separator in _SEPARATORS:
+            reader = split(separator, strict=False)
+            if any(map(_columns, islice(reader, _HEADER_WITHIN))):
+                # Strictly, or a quote that is never closed would swallow the rows below it.
+                reader = split(separator, strict=True)
+                return _collect(path, {"row": reader})
+    except csv.Error as error:
+        raise DataError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
     return []
 
 
@@ -122,23 +129,26 @@ def _sheets(path: Path, data: bytes) -> list[Rows]:
             sheets = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             for sheet in sheets:
                 sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows
-            return [_collect(path, sheet.values, f"sheet {sheet.title!r}, row") for sheet in sheets]
+            return _collect(path, {f"sheet {sheet.title!r}, row": sheet.values for sheet in sheets})
     except DataError:
         raise
     except Exception as error:  # openpyxl lets the errors of zip, XML and its own parsers through
         raise DataError(f"{path} cannot be read as XLSX ({error}). Save it as CSV.") from None
 
 
-def _collect(path: Path, source: Iterable[Sequence[object]], label: str) -> Rows:
-    rows: Rows = []
-    cells = 0
-    for number, row in enumerate(source, 1):
-        cells += len(row) or 1
-        _limit(path, cells, MAX_CELLS, "cells")
-        if any(cell not in (None, "") for cell in row):
-            rows.append((f"{label} {number}", ["" if cell is None else str(cell) for cell in row]))
-            _limit(path, len(rows), MAX_ROWS, "rows")
-    return rows
+def _collect(path: Path, sources: dict[str, Iterable[Sequence[object]]]) -> list[Rows]:
+    tables: list[Rows] = []
+    cells = filled = 0
+    for label, source in sources.items():
+        tables.append([])
+        for number, row in enumerate(source, 1):
+            cells += len(row) or 1
+            _limit(path, cells, MAX_CELLS, "cells")
+            if any(texts := ["" if cell is None else str(cell) for cell in row]):
+                filled += 1
+                _limit(path, filled, MAX_ROWS, "rows")
+                tables[-1].append((f"{label} {number}", texts))
+    return tables
 
 
 def _limit(path: Path, amount: int, most: int, unit: str) -> None:
@@ -187,25 +197,35 @@ def _entry(cells: Row, columns: dict[str, int], width: int) -> tuple[int, Person
     )
 
 
+def _whole(text: str) -> int | None:
+    """The whole number in `7`, `007`, `7.0`, `7,0`, or NumPy's `7.000e+00`."""
+    if not re.fullmatch(r"[0-9]{1,20}([.,][0-9]{0,20})?(e\+?0?[0-9])?", text):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
+
+
 def _subject(text: str) -> int:
     if text in ("1.000", "1,000"):
         raise UsageError(f"Subject {text!r} could be 1 or 1000. Write one of those.")
-    return subject_id(re.sub(r",0{1,2}$", "", text[:40]))
+    return subject_id(_whole(text) or text[:40])
 
 
 def _age(text: str) -> int:
-    match = re.fullmatch(r"0*([0-9]{1,3})([.,]0*)? ?(years?|yrs?|y|岁)?", text[:40])
-    if match is None or not 1 <= int(match[1]) <= OLDEST:
+    age = _whole(re.sub(r" ?(years?|yrs?|y|岁)$", "", text))
+    if age is None or not 1 <= age <= OLDEST:
         raise UsageError(
             f"An age is a whole number from 1 to {OLDEST}, or empty if unknown; got {text[:40]!r}."
         )
-    return int(match[1])
+    return age
 
 
 def _gender(text: str) -> Gender:
     if text in _GENDERS:
         return _GENDERS[text]
     doubt = " A number does not say which is which." if text[0].isdigit() else ""
+    if not text.isascii():  # 女 in GBK happens to be valid UTF-8
+        doubt = " If that looks garbled, check --encoding."
     raise UsageError(
         f"A gender is M, F, male, female, 男 or 女, or empty if unknown; got {text[:40]!r}.{doubt}"
     )

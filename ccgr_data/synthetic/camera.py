@@ -19,7 +19,7 @@ _CLASSES = 32
 _DEPTH_STEPS = 16  # to a pixel
 _SUBPIXELS = 4
 _MARGIN = 2  # rows above and below the frame, for discs that rounding pushes over its edge
-_SMALLEST, _GROWTH, _RADII = 0.7, 1.04, 96  # the discs' radii are a geometric series
+_SMALLEST, _GROWTH, _RADII = 0.7, 1.04, 100  # the discs' radii are a geometric series
 
 
 class Scene(NamedTuple):
