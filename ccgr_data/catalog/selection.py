@@ -48,6 +48,8 @@ def as_list(value: Any) -> list[Any]:
 def _subjects(given: Any) -> Iterable[int]:
     first, dash, last = str(given).partition("-")
     if dash and first.strip():
+        if subject_id(first) > subject_id(last):
+            raise UsageError(f"A range of subjects runs upwards, like '1-100'; got {given!r}.")
         return range(subject_id(first), subject_id(last) + 1)
     return [subject_id(given)]
 
