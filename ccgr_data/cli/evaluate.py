@@ -1,0 +1,68 @@
+"""`ccgr evaluate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ccgr_data.cli.options import JsonOption, print_json
+
+
+def command(
+    embeddings: Annotated[
+        Path, typer.Argument(help="An .npz file, or the authors' folder of 1.npy to 4.npy.")
+    ],
+    protocol: Annotated[
+        str | None,
+        typer.Option(help="easy, hard or retrieval. Default: retrieval with a gallery, else hard."),
+    ] = None,
+    partition: Annotated[
+        Path | None,
+        typer.Option(help="CCGR-MINI.json or CCGR.json: the test subjects and the gallery."),
+    ] = None,
+    one_probe: Annotated[
+        bool | None,
+        typer.Option("--one-probe", help="Retrieval with one probe a subject, for B1 to B3."),
+    ] = None,
+    metric: Annotated[str, typer.Option(help="euclidean or cosine.")] = "euclidean",
+    flatten: Annotated[
+        bool | None,
+        typer.Option(
+            "--flatten/--by-parts",
+            help="Join the parts into one vector, as for GaitSet and GaitGL. "
+            "Default: what the file says, else by parts.",
+            show_default=False,
+        ),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for JSON, CSV and pictures.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Score embeddings by the paper's protocols. Under torchrun, the ranks share the work."""
+    from ccgr_data.evaluation import load_embeddings
+    from ccgr_data.progress import stderr
+    from ccgr_data.ranks import current_rank
+
+    if out:
+        out.expanduser().mkdir(parents=True, exist_ok=True)  # fail now, not after hours of scoring
+    report = load_embeddings(embeddings).evaluate(
+        protocol,
+        gallery=partition,
+        one_probe=one_probe,
+        metric=metric,
+        flatten=flatten,
+        device=device,
+    )
+    if current_rank().rank != 0:
+        return
+    if protocol is None:
+        why = "there is a gallery" if report.protocol == "retrieval" else "the grid is dense"
+        stderr.print(f"Chose the {report.protocol} protocol, because {why}.")
+    if json:
+        print_json(report.to_dict())
+    else:
+        report.show()
+    if out:
+        stderr.print(f"Wrote {', '.join(path.name for path in report.save(out))} to {out}.")

@@ -1,0 +1,19 @@
+"""Scoring embeddings by the paper's protocols.
+
+report = evaluate(embeddings, keys, protocol="hard")
+load_embeddings("run/embeddings.npz").evaluate().show()
+"""
+
+from ccgr_data.evaluation.embeddings import Embeddings, load_embeddings, save_embeddings
+from ccgr_data.evaluation.protocols import evaluate
+from ccgr_data.evaluation.report import GridReport, Report, RetrievalReport
+
+__all__ = [
+    "Embeddings",
+    "GridReport",
+    "Report",
+    "RetrievalReport",
+    "evaluate",
+    "load_embeddings",
+    "save_embeddings",
+]
