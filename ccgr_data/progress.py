@@ -11,7 +11,9 @@ stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 
 
 @contextmanager
-def progress(title: str, total: float, *, show: bool = True) -> Iterator[Callable[[float], None]]:
+def progress(
+    title: str, total: float | None, *, show: bool = True
+) -> Iterator[Callable[[float], None]]:
     """A bar with the time left. Yields a function that advances it, from any thread.
 
     In a log file, where no bar can be drawn, it writes a line at each tenth of a slow job.

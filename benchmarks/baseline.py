@@ -1,0 +1,68 @@
+"""The way that users load CCGR today, written plainly: one pickle a sequence.
+
+It unpickles the tree, so give it only a tree that you trust.
+"""
+
+import pickle
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+
+class Pickles(Dataset[tuple[np.ndarray, int]]):
+    def __init__(self, tree: Path) -> None:
+        paths = sorted(Path(tree).glob("*/*/*/*sil*.pkl"))
+        self.paths = [path for path in paths if int(path.parts[-4]) <= 600]
+        subjects = sorted({path.parts[-4] for path in self.paths})
+        self.labels = [subjects.index(path.parts[-4]) for path in self.paths]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        with self.paths[index].open("rb") as file:
+            return pickle.load(file), self.labels[index]
+
+
+class IdentitySampler:
+    def __init__(self, labels: list[int], subjects: int, sequences: int) -> None:
+        self.subjects, self.sequences = subjects, sequences
+        self.rows = defaultdict(list)
+        for row, label in enumerate(labels):
+            self.rows[label].append(row)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        while True:
+            chosen = random.sample(list(self.rows.values()), self.subjects)
+            yield [row for rows in chosen for row in pick(rows, self.sequences)]
+
+
+def pick(population: Any, count: int) -> list[int]:
+    if len(population) < count:
+        return random.choices(population, k=count)
+    return random.sample(population, count)
+
+
+def collate(items: list[tuple[np.ndarray, int]], floats: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    clips = np.stack([frames[pick(range(len(frames)), 30)] for frames, _ in items])[..., 10:-10]
+    clips = (clips / 255.0).astype(np.float32) if floats else clips
+    return torch.from_numpy(clips), torch.tensor([label for _, label in items])
+
+
+def pickle_loader(tree: Path, workers: int = 0, floats: bool = True, **options: Any) -> DataLoader:
+    """Endless (clips, labels) for 8 train subjects x 16 sequences x 30 frames."""
+    dataset = Pickles(tree)
+    return DataLoader(
+        dataset,
+        batch_sampler=IdentitySampler(dataset.labels, 8, 16),
+        collate_fn=partial(collate, floats=floats),
+        num_workers=workers,
+        **options,
+    )

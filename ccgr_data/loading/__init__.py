@@ -1,0 +1,18 @@
+"""Loading: select rows, order them, fetch, check, decode, pick frames, batch."""
+
+from ccgr_data.loading import transforms
+from ccgr_data.loading.batches import Batches, IdentityBatches
+from ccgr_data.loading.collate import Batch, Sample, collate
+from ccgr_data.loading.dataset import CCGR
+from ccgr_data.loading.frames import Frames
+
+__all__ = [
+    "CCGR",
+    "Batch",
+    "Batches",
+    "Frames",
+    "IdentityBatches",
+    "Sample",
+    "collate",
+    "transforms",
+]

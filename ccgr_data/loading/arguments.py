@@ -1,0 +1,16 @@
+"""Checks shared by the loaders' constructors."""
+
+from numbers import Integral
+
+from ccgr_data.errors import UsageError
+
+
+def whole_number(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        bounds = f"at least {least}" if most == 2**63 - 1 else f"from {least} to {most:,}"
+        raise UsageError(f"{name} must be a whole number, {bounds}; got {value!r}.")
+    return int(value)

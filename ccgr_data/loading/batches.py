@@ -1,0 +1,109 @@
+"""The two batch streams: one pass in order, and endless P x K identity batches."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from ccgr_data.catalog.hashing import mix
+from ccgr_data.errors import UsageError
+from ccgr_data.loading import pipeline
+from ccgr_data.loading.arguments import whole_number
+from ccgr_data.loading.collate import Batch
+from ccgr_data.loading.decoder import Fetched
+from ccgr_data.loading.delivery import Delivery, Parcel, check_target
+from ccgr_data.loading.order import Purpose, identity_rows, share
+from ccgr_data.loading.passes import Passes
+from ccgr_data.loading.plan import Plan, default_threads, this_worker
+from ccgr_data.loading.resumable import Resumable, Steps
+
+MAX_BATCH = 2**16
+
+Device = torch.device | str | int | None
+
+
+class Output:
+    """Turns jobs into batches of a dtype, on a device."""
+
+    def __init__(self, device: Device, dtype: torch.dtype | None, threads: int | None) -> None:
+        self._device, self._dtype = check_target(device, dtype), dtype
+        self._threads = None if threads is None else whole_number("threads", threads, 1, 256)
+
+    def batches(self, plan: Plan, jobs: Iterable[pipeline.Job]) -> Generator[Batch, None, None]:
+        delivery = Delivery(self._device, self._dtype)
+
+        def decode(fetched: Fetched) -> Parcel:
+            return delivery.send(plan.decoder.batch(fetched, delivery))
+
+        threads = self._threads or default_threads()
+        with closing(pipeline.run(plan.decoder.subset, jobs, decode, threads)) as parcels:
+            yield from map(delivery.receive, parcels)
+
+
+class Batches(Resumable):
+    """One pass over this rank's sequences. Made by `CCGR.batches`."""
+
+    def __init__(self, plan: Plan, passes: Passes, size: int, output: Output) -> None:
+        super().__init__(passes)
+        self._plan, self._output = plan, output
+        self._size = whole_number("The batch size", size, 1, MAX_BATCH)
+
+    def __len__(self) -> int:
+        return -(-self._plan.length() // self._size)
+
+    def _settings(self) -> dict[str, Any]:
+        return self._plan.pass_settings(f"batches({self._size})")
+
+    def _steps(self, epoch: int, start: int, position: int) -> Steps:
+        plan, size, worker = self._plan, self._size, this_worker()
+        order = plan.order(epoch)
+        places = np.arange(position, len(order))
+        places = places[(places - start) // size % worker.world_size == worker.rank]
+        jobs = pipeline.pass_jobs(plan.decoder.subset, order[places], size, plan.clip_seed(epoch))
+        with closing(self._output.batches(plan, jobs)) as batches:
+            yield from zip((places[::size] + size).tolist(), batches, strict=True)
+
+
+class IdentityBatches(Resumable):
+    """Endless batches of P subjects x K sequences. Made by `CCGR.identity_batches`."""
+
+    def __init__(self, plan: Plan, subjects: int, sequences: int, output: Output) -> None:
+        super().__init__(Passes())
+        self._plan, self._output = plan, output
+        self._subjects = whole_number("P", subjects, 1, MAX_BATCH)
+        self._sequences = whole_number("K", sequences, 1, MAX_BATCH // self._subjects)
+        if self._subjects > (present := len(plan.decoder.subset.subjects)):
+            raise UsageError(
+                f"A batch needs P = {subjects} different subjects, but the selection has {present}."
+            )
+        self._check_ranks()
+
+    def _settings(self) -> dict[str, Any]:
+        return self._plan.settings(f"identity_batches({self._subjects}, {self._sequences})")
+
+    def _steps(self, epoch: int, start: int, position: int) -> Steps:
+        self._check_ranks()
+        worker, workers = this_worker()
+        first = position + (start + worker - position) % workers
+        jobs = (self._job(epoch, number) for number in count(first, workers))
+        following = self._passes.upcoming().number
+        with closing(self._output.batches(self._plan, jobs)) as batches:
+            for done, batch in zip(count(first + 1, workers), batches, strict=False):
+                if not get_worker_info():  # a second loop over the stream goes on from here
+                    self._passes.anchor(following, epoch, done)
+                yield done, batch
+
+    def _job(self, epoch: int, number: int) -> pipeline.Job:
+        subset, seed, rank = self._plan.decoder.subset, self._plan.seed, self._plan.rank
+        rows = identity_rows(subset.starts, self._subjects, self._sequences, seed, epoch, number)
+        # Seeded by slot, so that a sequence drawn twice gives two different clips.
+        seeds = mix(seed, Purpose.IDENTITY_CLIPS, epoch, number, np.arange(len(rows)))
+        return pipeline.single_job(subset, share(rows, rank), share(seeds, rank))
+
+    def _check_ranks(self) -> None:
+        if (size := self._subjects * self._sequences) < (ranks := self._plan.rank.world_size):
+            raise UsageError(f"A batch of {size} sequences cannot be shared among {ranks} ranks.")

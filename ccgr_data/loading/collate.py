@@ -1,0 +1,47 @@
+"""Samples into a batch, for a user's own DataLoader."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+from ccgr_data.catalog import MODALITIES
+from ccgr_data.errors import UsageError
+
+Sample = dict[str, Any]
+Batch = dict[str, Any]
+
+
+def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
+    """Like torch's default, but zero-pads sequences and adds `<modality>_length`.
+
+    DataLoader(ds, batch_size=16, collate_fn=collate)
+    """
+    batch = {}
+    for name, first in samples[0].items():
+        values = [sample[name] for sample in samples]
+        if name not in MODALITIES:
+            batch[name] = default_collate(values)
+            continue
+        for sample, value in zip(samples, values, strict=True):
+            check_frame_size(name, sample.get("key"), value.shape, first.shape)
+        lengths = [len(value) for value in values]
+        if len(set(lengths)) == 1:
+            batch[name] = default_collate(values)  # in a worker, straight into shared memory
+        else:
+            batch[name] = pad_sequence(list(map(torch.as_tensor, values)), batch_first=True)
+        batch[f"{name}_length"] = torch.tensor(lengths)
+    return batch
+
+
+def check_frame_size(
+    modality: str, key: object, shape: tuple[int, ...], expected: tuple[int, ...]
+) -> None:
+    if shape[1:] != expected[1:]:
+        fix = "Set rgb_size" if modality == "rgb" else "Give them one size with a transform"
+        raise UsageError(
+            f"{key} has {modality} frames of {tuple(shape[1:])} in a batch of "
+            f"{tuple(expected[1:])}. {fix}."
+        )

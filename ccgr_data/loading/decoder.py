@@ -1,0 +1,115 @@
+"""From checked members to samples and batches: decode, pick frames, crop."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ccgr_data.catalog import Modality
+from ccgr_data.catalog.hashing import Hashes
+from ccgr_data.loading import transforms
+from ccgr_data.loading.collate import Batch, Sample, check_frame_size, collate
+from ccgr_data.loading.delivery import IMAGES, Delivery
+from ccgr_data.loading.frames import Frames
+from ccgr_data.loading.order import Numbers
+from ccgr_data.loading.rgb import strip_and_resize
+from ccgr_data.loading.subset import Members, Subset
+from ccgr_data.threads import stop_if_abandoned
+
+Array = NDArray[Any]
+
+
+class Fetched(NamedTuple):
+    """Rows of a subset, the seeds of their clips, and their members."""
+
+    numbers: Numbers
+    seeds: Hashes
+    members: Members
+
+
+@dataclass(frozen=True)
+class Decoder:
+    subset: Subset
+    frames: Frames | None
+    crop: bool
+    rgb_size: tuple[int, int] | None
+    transform: Callable[[Sample], Sample] | None
+
+    def samples(self, fetched: Fetched) -> list[Sample]:
+        """Samples, before the transform."""
+        columns = self.subset.about(fetched.numbers)
+        for modality, _, clips in self._clips(fetched):
+            kind = np.uint8 if modality in IMAGES else np.float32
+            columns[modality] = [torch.from_numpy(np.require(clip, kind, "CWO")) for clip in clips]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def finish(self, sample: Sample) -> Sample:
+        return self.transform(sample) if self.transform else sample
+
+    def batch(self, fetched: Fetched, delivery: Delivery) -> Batch:
+        """The same as collating the samples, but each clip is written straight into its place."""
+        if self.transform:
+            return collate([self.finish(sample) for sample in self.samples(fetched)])
+        batch: Batch = {
+            name: values if isinstance(values[0], str) else torch.from_numpy(np.array(values))
+            for name, values in self.subset.about(fetched.numbers).items()
+        }
+        for modality, lengths, clips in self._clips(fetched):
+            dtype = delivery.image_dtype if modality in IMAGES else torch.float32
+            scale = modality in IMAGES and dtype != torch.uint8
+            for number, clip in enumerate(clips):
+                if number == 0:
+                    shape = (len(lengths), max(lengths), *clip.shape[1:])
+                    batch[modality] = delivery.empty(shape, dtype)
+                    slots = batch[modality].numpy()
+                check_frame_size(modality, batch["key"][number], clip.shape, shape[1:])
+                if scale:
+                    np.divide(clip, np.float32(255), out=slots[number, : len(clip)])
+                else:
+                    slots[number, : len(clip)] = clip
+                if len(clip) < shape[1]:
+                    slots[number, len(clip) :] = 0
+            batch[f"{modality}_length"] = torch.tensor(lengths)
+        return batch
+
+    def _clips(self, fetched: Fetched) -> Iterator[tuple[Modality, list[int], Iterator[Array]]]:
+        """For each modality, the clips' lengths and the clips, which are decoded one at a time."""
+        stored = {name: rows["frames"][fetched.numbers] for name, rows in self.subset.rows.items()}
+        shortest = np.min(list(stored.values()), axis=0)
+        common = self.frames.pick(fetched.seeds, shortest) if self.frames else None
+        for modality, lengths in stored.items():
+            picks = common
+            if picks and (lengths != shortest).any():  # the same moments, on a longer timeline
+                picks = [
+                    (2 * pick + 1) * length // (2 * short)
+                    for pick, length, short in zip(picks, lengths, shortest, strict=True)
+                ]
+            clips = self._decode(modality, fetched, lengths.tolist(), picks)
+            yield modality, list(map(len, picks)) if picks else lengths.tolist(), clips
+
+    def _decode(
+        self, modality: Modality, fetched: Fetched, lengths: list[int], picks: list[Numbers] | None
+    ) -> Iterator[Array]:
+        view: Callable[[Array], Array] = np.asarray
+        if modality == "pose":
+            view = _joints
+        elif modality != "rgb" and self.crop:
+            view = transforms.crop
+        codes = self.subset.codes[fetched.numbers].tolist()
+        for number, member in enumerate(fetched.members[modality]):
+            pick = picks[number] if picks else None
+            clip = self.subset.store.decode(
+                modality, codes[number], lengths[number], member, pick, view
+            )
+            if modality == "rgb":
+                stop_if_abandoned()  # a batch of video takes seconds
+                clip = strip_and_resize(clip, self.rgb_size) if self.rgb_size else clip
+            yield clip
+
+
+def _joints(pose: Array) -> Array:
+    """(T, 17, 3), without the download's five box columns."""
+    return pose.reshape(len(pose), -1)[:, -51:].reshape(-1, 17, 3)

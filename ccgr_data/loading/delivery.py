@@ -1,0 +1,100 @@
+"""The memory that batches are built in, and their way to the device."""
+
+import math
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from ccgr_data.errors import UsageError
+from ccgr_data.loading.collate import Batch
+
+IMAGES = ("silhouette", "parsing", "rgb")
+
+
+class Parcel(NamedTuple):
+    """A batch, and the event after which it may be used."""
+
+    batch: Batch
+    arrived: Any = None
+
+
+def check_target(device: Any, dtype: Any) -> torch.device:
+    if dtype not in (None, torch.uint8) and not getattr(dtype, "is_floating_point", False):
+        raise UsageError(f"dtype must be torch.uint8 or one of torch's floats; got {dtype!r}.")
+    try:
+        target = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError):
+        raise UsageError(f"device must be like 'cpu' or 'cuda:0'; got {device!r}.") from None
+    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"device is {device!r}, but torch sees {torch.cuda.device_count()} GPUs.")
+    return target
+
+
+class Delivery:
+    """One pass's way to a device. It is made on the caller's thread, whose GPU it takes.
+
+    On CUDA a batch is built as uint8 in pinned memory, then copied and scaled on a side stream
+    while the caller computes.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        self._in_worker = get_worker_info() is not None
+        if self._in_worker and device.type != "cpu":
+            raise UsageError(
+                f"A DataLoader worker cannot deliver to {device}. Iterate over the stream itself, "
+                "or leave out device= and give the DataLoader pin_memory=True."
+            )
+        self._dtype = dtype or torch.uint8
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._device = self._stream.device if self._stream else device
+        #: What images are built as. Scaling each clip while it is in the CPU's cache is quickest.
+        self.image_dtype = (
+            torch.float32 if (device.type, dtype) == ("cpu", torch.float32) else torch.uint8
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self._stream:
+            with torch.cuda.device(self._device):
+                return torch.empty(shape, dtype=dtype, pin_memory=True)
+        size = math.prod(shape) * dtype.itemsize
+        if self._in_worker:  # as default_collate does, to spare a copy on the way out
+            return torch.empty(0, dtype=dtype).set_(
+                torch.UntypedStorage._new_shared(size), 0, shape
+            )
+        # NumPy asks for huge pages, which are several times quicker to touch for the first time.
+        return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+
+    def send(self, batch: Batch) -> Parcel:
+        """Start the batch on its way. Lengths stay on the CPU, where reading them costs no wait."""
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            for name, value in batch.items():
+                if isinstance(value, torch.Tensor) and not name.endswith("_length"):
+                    batch[name] = self._scaled(name, self._moved(value))
+        return Parcel(batch, self._stream.record_event() if self._stream else None)
+
+    def receive(self, parcel: Parcel) -> Batch:
+        """Make the caller's stream wait for the batch, and keep its memory until that is done."""
+        if parcel.arrived:
+            current = torch.cuda.current_stream(self._device)
+            current.wait_event(parcel.arrived)
+            for value in parcel.batch.values():
+                if isinstance(value, torch.Tensor) and value.is_cuda:
+                    value.record_stream(current)
+        return parcel.batch
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._stream and tensor.is_cpu:
+            return tensor.pin_memory().to(self._device, non_blocking=True)
+        return tensor.to(self._device)
+
+    def _scaled(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name not in IMAGES or self._dtype == torch.uint8:
+            return tensor
+        if tensor.dtype == torch.uint8:
+            wide = torch.promote_types(self._dtype, torch.float32)
+            # By a tensor, since CUDA turns division by a number into a less exact product.
+            tensor = tensor / torch.full((1,), 255, dtype=wide, device=tensor.device)
+        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor

@@ -1,0 +1,84 @@
+"""Which sequences come when. Everything here is a pure function of its arguments."""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccgr_data.catalog.hashing import Hashes, mix
+from ccgr_data.catalog.keys import Codes
+from ccgr_data.ranks import Rank
+
+#: Row numbers, frame numbers or lengths.
+Numbers = NDArray[np.integer[Any]]
+
+_ITEM_BITS = np.uint64(2**16 - 1)  # room for any frame, subject or sequence number
+
+
+class Purpose(IntEnum):
+    """Keeps the random choices made from one seed independent of one another."""
+
+    SHUFFLE = 1
+    CLIPS = 2
+    SUBJECTS = 3
+    SEQUENCES = 4
+    IDENTITY_CLIPS = 5
+
+
+def below(seeds: Hashes, bounds: Numbers | int) -> Numbers:
+    """A uniform number from 0 to bound - 1 for each seed."""
+    return (seeds % np.asarray(bounds, np.uint64)).astype(np.intp)
+
+
+def draw(seeds: Hashes, populations: Numbers, counts: Numbers) -> Numbers:
+    """Row i starts with `counts[i]` uniform draws from `range(populations[i])`.
+
+    They are without replacement unless the population is too small. The rest of a row is junk.
+    """
+    most = int(counts.max())
+    items = np.arange(max(int(populations.max()), most), dtype=np.uint64)
+    hashes = mix(seeds[:, None], items)
+    # Sorting hashes that carry their item in the low bits is quicker than argsort, and has no ties.
+    tickets = hashes & ~_ITEM_BITS | items
+    tickets[items >= populations[:, None]] = np.iinfo(np.uint64).max
+    tickets.sort(axis=1)
+    drawn = (tickets[:, :most] & _ITEM_BITS).astype(np.intp)
+    if (few := populations < counts).any():
+        drawn[few] = below(hashes[few, :most], populations[few, None])
+    return drawn
+
+
+def pass_order(codes: Codes, rank: Rank, shuffle: bool, seed: int, epoch: int) -> Numbers:
+    """One rank's rows for one pass.
+
+    Shuffled, the first few are repeated at the end so that no rank runs out before another.
+    Otherwise each row goes to exactly one rank, in blocks that keep neighbours together.
+    """
+    if not shuffle:
+        return share(np.arange(len(codes)), rank)
+    order = np.argsort(mix(seed, Purpose.SHUFFLE, epoch, codes))
+    padded = np.resize(order, pass_length(len(codes), rank, shuffle) * rank.world_size)
+    return padded[rank.rank :: rank.world_size]
+
+
+def pass_length(count: int, rank: Rank, shuffle: bool) -> int:
+    """`len(pass_order(...))`."""
+    each, extra = divmod(count, rank.world_size)
+    return each + (extra > 0 if shuffle else rank.rank < extra)
+
+
+def identity_rows(
+    starts: Numbers, subjects: int, sequences: int, seed: int, epoch: int, number: int
+) -> Numbers:
+    """The rows of one identity batch. Subject s has rows `starts[s]` up to `starts[s + 1]`."""
+    everyone = np.array([len(starts) - 1])
+    [chosen] = draw(mix(seed, Purpose.SUBJECTS, epoch, number), everyone, np.array([subjects]))
+    seeds = mix(seed, Purpose.SEQUENCES, epoch, number, chosen)
+    within = draw(seeds, starts[chosen + 1] - starts[chosen], np.full(subjects, sequences))
+    return (starts[chosen, None] + within).ravel()
+
+
+def share(items: NDArray[Any], rank: Rank) -> NDArray[Any]:
+    """A rank's contiguous block of `items`."""
+    return np.array_split(items, rank.world_size)[rank.rank]

@@ -1,0 +1,93 @@
+"""The one pipeline under every way of loading: fetch, then decode, on threads and in order."""
+
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccgr_data.catalog import COVARIATES, WALKS
+from ccgr_data.catalog.hashing import Hashes, mix
+from ccgr_data.catalog.keys import Codes, unpack
+from ccgr_data.loading.decoder import Fetched
+from ccgr_data.loading.order import Numbers
+from ccgr_data.loading.subset import Members, Subset
+from ccgr_data.threads import read_ahead
+
+T = TypeVar("T")
+
+# Jobs whose requests are on the network while others decode.
+_JOBS_IN_FLIGHT = 4
+_COVARIATE_OF_WALK = np.array([[c.name for c in COVARIATES].index(w.covariate) for w in WALKS])
+
+
+class Read:
+    """Rows that are fetched together, by the first job that needs any of them."""
+
+    def __init__(self, subset: Subset, numbers: Numbers) -> None:
+        self._subset, self._numbers = subset, numbers
+        self._lock = threading.Lock()
+        self._members: Members | None = None
+
+    def members(self) -> Members:
+        with self._lock:
+            if self._members is None:
+                self._members = self._subset.read(self._numbers)
+            return self._members
+
+
+class Job(NamedTuple):
+    """Rows to decode together, and the parts of reads that hold their members."""
+
+    numbers: Numbers
+    seeds: Hashes
+    parts: list[tuple[Read, slice]]
+
+    def fetch(self) -> Fetched:
+        self.parts[-1][0].members()  # its own read first: an earlier job is at work on the other
+        members: Members = {}
+        for read, part in self.parts:
+            for modality, fetched in read.members().items():
+                members.setdefault(modality, []).extend(fetched[part])
+        return Fetched(self.numbers, self.seeds, members)
+
+
+def single_job(subset: Subset, numbers: Numbers, seeds: Hashes) -> Job:
+    return Job(numbers, seeds, [(Read(subset, numbers), slice(None))])
+
+
+def run_starts(codes: Codes) -> NDArray[np.bool_]:
+    """True where a new subject or covariate begins. A store keeps such a run in one byte range."""
+    subjects, walks, _ = unpack(codes)
+    return np.diff(subjects * len(COVARIATES) + _COVARIATE_OF_WALK[walks], prepend=-1) != 0
+
+
+def pass_jobs(subset: Subset, numbers: Numbers, size: int, seed: Hashes) -> Iterator[Job]:
+    """Jobs of `size` rows. A read goes on to the end of its run, which then takes one request."""
+    ends = np.append(np.flatnonzero(run_starts(subset.codes[numbers])), len(numbers))
+    read, first, last = Read(subset, numbers[:0]), 0, 0
+    for start in range(0, len(numbers), size):
+        stop = min(start + size, len(numbers))
+        parts = [(read, slice(start - first, stop - first))] if start < last else []
+        if stop > last:
+            first, last = last, int(ends[ends.searchsorted(stop)])
+            read = Read(subset, numbers[first:last])
+            parts.append((read, slice(stop - first)))
+        own = numbers[start:stop]
+        yield Job(own, mix(seed, subset.codes[own]), parts)
+
+
+def run(
+    subset: Subset, jobs: Iterable[Job], decode: Callable[[Fetched], T], threads: int
+) -> Generator[T, None, None]:
+    """Decode on at most `threads` threads at a time; a few more may wait on the network."""
+    decoding = threading.Semaphore(threads)
+
+    def work(job: Job) -> T:
+        fetched = job.fetch()
+        with decoding:
+            return decode(fetched)
+
+    pool = threads + (0 if subset.store.location.folder else _JOBS_IN_FLIGHT)
+    return read_ahead(work, jobs, pool, pool + 1)

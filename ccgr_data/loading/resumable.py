@@ -1,0 +1,120 @@
+"""What the dataset and both batch streams share: passes that can be saved and resumed."""
+
+from abc import abstractmethod
+from collections.abc import Generator, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ccgr_data.errors import UsageError
+from ccgr_data.loading.arguments import whole_number
+from ccgr_data.loading.passes import Cursor, Passes
+
+STATE_VERSION = 1
+
+Item = dict[str, Any]
+#: A pass's items, each with the position that follows it.
+Steps = Generator[tuple[int, Item], None, None]
+
+
+class Resumable(IterableDataset[Item]):
+    """Every item is a function of the settings, the epoch and its position, so those are the state."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+        self._cursor: Cursor | None = None
+
+    def __iter__(self) -> Iterator[Item]:
+        return _Pass(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pin the order and the clips of later passes. Without this call, each pass differs."""
+        self._passes.pin(whole_number("epoch", epoch, 0, 2**31))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A few plain values from which `load_state_dict` carries on after the last item taken."""
+        cursor = self._cursor
+        if not get_worker_info() and self._passes.workers_ahead_of(cursor):
+            raise UsageError(
+                "DataLoader workers are reading this, and only they know how far. Use torchdata's "
+                "StatefulDataLoader and save its state_dict() instead."
+            )
+        if cursor is None or cursor.finished:
+            cursor = self._passes.upcoming()
+        place = {"epoch": cursor.epoch, "position": cursor.position}
+        return {"version": STATE_VERSION, **place, **self._settings()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass carry on from a state. Nothing is replayed."""
+        if state.get("version") != STATE_VERSION:
+            raise UsageError(
+                f"This release reads loader states of version {STATE_VERSION}; "
+                f"got version {state.get('version')!r}."
+            )
+        here = {"version": STATE_VERSION, **self._settings()}
+        differences = [
+            f"\n  {name}: {state.get(name)!r} in the state, {here.get(name)!r} here"
+            for name in sorted((state.keys() | here.keys()) - {"epoch", "position"})
+            if state.get(name) != here.get(name)
+        ]
+        if differences:
+            raise UsageError(f"The state is from another stream:{''.join(differences)}")
+        epoch, position = (whole_number(n, state.get(n), 0) for n in ("epoch", "position"))
+        self._cursor = None
+        if not get_worker_info():  # in a worker, the iterator's own state follows
+            self._passes.anchor(self._passes.upcoming().number, epoch, position)
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """All that decides the items, as plain values."""
+
+    @abstractmethod
+    def _steps(self, epoch: int, start: int, position: int) -> Steps:
+        """This worker's items from `position` on, in a pass that began at `start`."""
+
+
+class _Pass:
+    """The iterator. StatefulDataLoader saves its state too, one for each worker.
+
+    Unlike the stream's, that state stays at the end of a finished pass, because StatefulDataLoader
+    starts the next pass itself. Dropping the iterator stops its threads.
+    """
+
+    def __init__(self, stream: Resumable) -> None:
+        self._stream = stream
+        self._failed = False
+        if get_worker_info():  # count the pass even if this worker is never asked for an item
+            self.state_dict()
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __next__(self) -> Item:
+        if self._failed:
+            raise UsageError("This pass has failed. Load a saved state, or start a new pass.")
+        try:
+            self._cursor.position, item = next(self._steps)
+        except StopIteration:
+            self._cursor.finished = True
+            raise
+        except BaseException:
+            self._failed = True  # or the next call would pass for a clean end
+            raise
+        return item
+
+    def state_dict(self) -> dict[str, int]:
+        return {name: getattr(self._cursor, name) for name in ("epoch", "start", "position")}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        vars(self._cursor).update(state)
+        self._stream._passes.anchor(self._cursor.number, self._cursor.epoch, 0)
+
+    @cached_property
+    def _cursor(self) -> Cursor:
+        self._stream._cursor = cursor = self._stream._passes.begin()
+        return cursor
+
+    @cached_property
+    def _steps(self) -> Steps:
+        return self._stream._steps(self._cursor.epoch, self._cursor.start, self._cursor.position)

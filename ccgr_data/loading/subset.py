@@ -1,0 +1,153 @@
+"""The sequences that a selection takes from a store, in one or more modalities."""
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ccgr_data.catalog import VIEWS, WALKS, Modality, Person
+from ccgr_data.catalog.keys import CELLS, format_key, parse_key, unpack
+from ccgr_data.catalog.selection import Selection
+from ccgr_data.errors import UsageError
+from ccgr_data.loading.order import Numbers
+from ccgr_data.store import Store
+from ccgr_data.store.codec import Member
+from ccgr_data.store.index import Rows, key_columns
+
+#: For each modality, the members of some rows.
+Members = dict[Modality, list[Member]]
+
+UNKNOWN_AGE = -1
+UNKNOWN_GENDER = "unknown"
+_NOBODY = Person()
+
+
+class Subset:
+    """Numeric arrays only: Python objects for each sequence would grow every forked worker."""
+
+    def __init__(
+        self,
+        store: Store,
+        modalities: Sequence[Modality],
+        selection: Selection,
+        skip_unequal: bool = False,
+    ) -> None:
+        self.store, self.selection = store, selection
+        #: Row i is the same sequence in every modality.
+        self.rows: dict[Modality, Rows] = {}
+        stored = cache(store.codes)
+        for modality in modalities:
+            rows = store.rows(modality)
+            try:
+                keep = selection.mask(rows["code"].copy(), store.manifest.people, stored)
+            except UsageError as error:
+                raise UsageError(f"{error} (Looking at {modality} in {store.location}.)") from None
+            self.rows[modality] = rows if keep.all() else rows.compress(keep)
+
+        #: How many sequences were left out, by the reason.
+        self.left_out: dict[str, int] = {}
+        if len(self.rows) > 1:
+            self._keep_complete()
+        if skip_unequal and (unequal := self.unequal()).any():
+            self.left_out["of unequal lengths"] = int(unequal.sum())
+            self.rows = {modality: rows[~unequal] for modality, rows in self.rows.items()}
+        self.codes = self.rows[modalities[0]]["code"].copy()
+        if not len(self.codes):
+            raise UsageError(f"The selection is empty: {self.describe_left_out()}.")
+
+        subjects = self.codes // CELLS
+        #: The subject with label s has rows `starts[s]` up to `starts[s + 1]`.
+        self.starts = np.flatnonzero(np.diff(subjects, prepend=0, append=0))
+        self.subjects: tuple[int, ...] = tuple(subjects[self.starts[:-1]].tolist())
+        self._labels = {subject: label for label, subject in enumerate(self.subjects)}
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def find(self, which: int | str) -> int:
+        """The row with this key, or at this position counting as lists do."""
+        if not isinstance(which, str):
+            if not -len(self) <= (number := operator.index(which)) < len(self):
+                raise IndexError(f"The selection has {len(self):,} sequences; got index {number}.")
+            return number % len(self)
+        code = np.int32(parse_key(which))
+        number = int(self.codes.searchsorted(code))
+        if number == len(self) or self.codes[number] != code:
+            raise KeyError(f"{which} is not in the selection ({self.selection}).")
+        return number
+
+    def unequal(self) -> NDArray[np.bool_]:
+        """Which sequences differ in length between modalities."""
+        return np.ptp([rows["frames"] for rows in self.rows.values()], axis=0) > 0
+
+    def describe_left_out(self) -> str:
+        return ", ".join(f"{count:,} left out {why}" for why, count in self.left_out.items())
+
+    def read(self, numbers: Numbers) -> Members:
+        return {name: self.store.read(name, rows[numbers]) for name, rows in self.rows.items()}
+
+    def about(self, numbers: Numbers) -> dict[str, list[Any]]:
+        """The fields of these rows' samples, other than the modalities."""
+        codes = self.codes[numbers]
+        subjects, walks, views = (part.tolist() for part in unpack(codes))
+        return {
+            "key": list(map(format_key, codes.tolist())),
+            "subject": subjects,
+            "label": [self._labels[subject] for subject in subjects],
+            "covariate": [WALKS[walk].covariate for walk in walks],
+            "walk": [WALKS[walk].name for walk in walks],
+            "view": [VIEWS[view].name for view in views],
+        } | self._people(subjects)
+
+    def table(self) -> Any:
+        """`about` every row, with each modality's length, built without a Python loop."""
+        subject, walk, view = key_columns(self.codes).values()
+        walk, view = walk.dictionary_decode(), view.dictionary_decode()
+        labels = pa.array(np.repeat(np.arange(len(self.subjects)), np.diff(self.starts)))
+        padded = pa.array([f"{subject:04d}" for subject in self.subjects]).take(labels)
+        columns = {
+            "key": pc.binary_join_element_wise(padded, walk, view, "/"),
+            "subject": subject.cast(pa.int64()),
+            "label": labels,
+            "covariate": pa.array([w.covariate for w in WALKS]).take(unpack(self.codes)[1]),
+            "walk": walk,
+            "view": view,
+        }
+        for name, values in self._people(self.subjects).items():
+            known = [None if value in (UNKNOWN_AGE, UNKNOWN_GENDER) else value for value in values]
+            columns[name] = pa.array(known, pa.int64() if name == "age" else pa.string()).take(
+                labels
+            )
+        lengths = {f"{name}_length": rows["frames"].copy() for name, rows in self.rows.items()}
+        return pa.table(columns | lengths)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names the selected data, wherever it is kept and whatever else the store holds."""
+        digest = hashlib.sha256(self.codes.tobytes())
+        for modality in sorted(self.rows):
+            digest.update(self.rows[modality]["checksum"].tobytes())
+        return f"{len(self):,} sequences with digest {digest.hexdigest()[:16]}"
+
+    def _keep_complete(self) -> None:
+        codes = [rows["code"] for rows in self.rows.values()]
+        copies = np.bincount(np.concatenate(codes))
+        for modality, rows in self.rows.items():
+            if lacking := int(np.count_nonzero(copies)) - len(rows):
+                self.left_out[f"for lack of {modality}"] = lacking
+            self.rows[modality] = rows.compress(copies[rows["code"]] == len(codes))
+
+    def _people(self, subjects: Sequence[int]) -> dict[str, list[Any]]:
+        if not self.store.manifest.people:
+            return {}
+        people = [self.store.manifest.people.get(subject, _NOBODY) for subject in subjects]
+        return {
+            "age": [person.age or UNKNOWN_AGE for person in people],
+            "gender": [person.gender or UNKNOWN_GENDER for person in people],
+        }

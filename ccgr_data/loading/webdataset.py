@@ -1,0 +1,34 @@
+"""A selection as a webdataset pipeline, for code that composes those."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import webdataset as wds
+
+from ccgr_data.loading.collate import Sample
+from ccgr_data.loading.subset import Subset
+
+
+class _Pipeline(wds.DataPipeline, wds.FluidInterface):  # type: ignore[misc]
+    """Has `.map`, `.shuffle`, `.to_tuple`, `.batched` and the rest, as `wds.WebDataset` does."""
+
+
+class _AddNames:
+    def __init__(self, urls: dict[int, str]) -> None:
+        self._urls = urls
+
+    def __call__(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for sample in samples:
+            if isinstance(sample, dict) and sample.keys() >= {"key", "subject"}:
+                sample = {
+                    "__key__": sample["key"],
+                    "__url__": self._urls[sample["subject"]],
+                } | sample
+            yield sample
+
+
+def as_pipeline(samples: Iterable[Sample], subset: Subset) -> Any:
+    """Its source is the indexed reader, so it still fetches only the selected bytes."""
+    shards = subset.store.shards[next(iter(subset.rows))]
+    urls = {subject: f"{subset.store.location}/{shard.path}" for subject, shard in shards.items()}
+    return _Pipeline(samples, _AddNames(urls))

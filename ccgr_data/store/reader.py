@@ -1,0 +1,133 @@
+"""Checked reads: from the disk, or from the cache and then the network."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+from zlib import crc32
+
+from ccgr_data.catalog.keys import format_key
+from ccgr_data.errors import DataError
+from ccgr_data.store.cache import Cache
+from ccgr_data.store.codec import Member
+from ccgr_data.store.location import Location
+from ccgr_data.store.ranges import Fetch, Range, Span, merge, read_files
+from ccgr_data.threads import stop_if_abandoned
+
+if TYPE_CHECKING:
+    from ccgr_data.store.remote import Remote
+
+_TRIES_FOR_A_CHECKSUM = 3
+# Whoever claimed a range may have been suspended, so waiting for it has an end.
+_LONGEST_WAIT = 10.0
+
+
+class Reader:
+    """Reads spans of a store's files. Safe to use from any thread, and to fork or pickle."""
+
+    def __init__(self, location: Location, cache: Cache | None = None) -> None:
+        self.location = location
+        self.cache = None if location.folder else cache
+        self._by_process: dict[int, Remote] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_by_process": {}}
+
+    def read_small(self, name: str, limit: int) -> bytes | None:
+        """A file of unknown size and checksum, up to `limit` bytes. None if it does not exist."""
+        try:
+            if self.location.folder:
+                with (self.location.folder / name).open("rb") as file:
+                    return file.read(min(limit, os.fstat(file.fileno()).st_size))
+            [body] = self._remote().fetch([(name, 0, limit)], exact=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            body = DataError(error.strerror)
+        if isinstance(body, DataError):
+            raise DataError(f"Cannot read {self.location}/{name}: {body}.")
+        return body
+
+    def read(self, spans: Sequence[Span]) -> list[Member]:
+        """Each span's bytes, which have passed their checksum."""
+        job = _Job(spans)
+        if folder := self.location.folder:
+            job.fill(lambda ranges: read_files(ranges, lambda file: f"{folder}/{file.path}"))
+        else:
+            if self.cache:
+                self._read_through(self.cache, job)
+            for _ in range(_TRIES_FOR_A_CHECKSUM):
+                job.fill(lambda ranges: self._download(job, ranges))
+        for number in job.missing():
+            raise self._error(spans[number], self._diagnose(spans[number]))
+        return job.members  # type: ignore[return-value]
+
+    def _read_through(self, cache: Cache, job: "_Job") -> None:
+        job.fill(cache.read)
+        waiting, deadline = job.missing(), time.monotonic() + _LONGEST_WAIT
+        while waiting and time.monotonic() < deadline:
+            with cache.claim(merge(job.spans, waiting)) as ranges:
+                mine = {number for part in ranges for number in part.spans}
+                job.fill(cache.read, mine)  # someone may have fetched them just now
+                job.fill(lambda ranges: self._download(job, ranges), mine)
+            if waiting := [number for number in waiting if number not in mine]:
+                stop_if_abandoned()
+                time.sleep(0.01)
+
+    def _download(self, job: "_Job", ranges: Sequence[Range]) -> list[bytes]:
+        requests = [(part.file.path, part.start, part.stop) for part in ranges]
+        bodies = []
+        for part, body in zip(ranges, self._remote().fetch(requests), strict=True):
+            if isinstance(body, DataError):
+                raise self._error(job.spans[part.spans[0]], str(body))
+            if self.cache:
+                self.cache.write(part, body)
+            bodies.append(body)
+        return bodies
+
+    def _remote(self) -> "Remote":
+        if os.getpid() not in self._by_process:
+            from ccgr_data.store.remote import Remote  # aiohttp takes 0.1 s to import
+
+            self._by_process.setdefault(os.getpid(), Remote(self.location))
+        return self._by_process[os.getpid()]
+
+    def _diagnose(self, span: Span) -> str:
+        if self.location.folder:
+            try:
+                with (self.location.folder / span.file.path).open("rb") as file:
+                    size = os.fstat(file.fileno()).st_size
+            except OSError as error:
+                return str(error.strerror).lower()
+            if size != span.file.size:
+                return f"the file has {size:,} bytes and should have {span.file.size:,}"
+        return "its checksum does not match"
+
+    def _error(self, span: Span, cause: str) -> DataError:
+        what = "" if span.code is None else f"{format_key(span.code)} from "
+        return DataError(
+            f"Cannot read {what}{self.location}/{span.file.path}: {cause}. "
+            "`ccgr verify` lists all that is wrong with a store."
+        )
+
+
+class _Job:
+    """Spans, and the bytes found for them so far."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.spans = spans
+        self.members: list[Member | None] = [None] * len(spans)
+
+    def missing(self, among: Iterable[int] | None = None) -> list[int]:
+        numbers = range(len(self.spans)) if among is None else among
+        return [number for number in numbers if self.members[number] is None]
+
+    def fill(self, fetch: Fetch, among: Iterable[int] | None = None) -> None:
+        """Fetch the spans that are still missing, and keep those that pass their checksum."""
+        ranges = merge(self.spans, self.missing(among))
+        for part, body in zip(ranges, fetch(ranges) if ranges else (), strict=True):
+            for number in part.spans:
+                _, offset, size, checksum, _ = self.spans[number]
+                member = memoryview(body)[offset - part.start : offset - part.start + size]
+                if len(member) == size and crc32(member) == checksum:
+                    self.members[number] = member

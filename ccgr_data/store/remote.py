@@ -1,0 +1,119 @@
+"""Many range requests at once to a remote root, with bounded retries."""
+
+import asyncio
+import random
+import threading
+from collections.abc import Sequence
+from concurrent import futures
+from dataclasses import dataclass
+
+from fsspec.asyn import get_loop
+
+from ccgr_data.errors import DataError
+from ccgr_data.store.location import CONNECTIONS, Location, without_secrets
+from ccgr_data.store.signed import RefusedError, SignedReader, TransferError
+from ccgr_data.threads import stop_if_abandoned
+
+#: A file's name under the root, the first byte wanted, and the byte after the last.
+Request = tuple[str, int, int]
+
+
+@dataclass
+class Patience:
+    """How hard a request is tried. Both times double with each attempt, up to `longest`."""
+
+    attempts: int = 10
+    pause: float = 0.05
+    silence: float = 2.0
+    longest: float = 20.0
+    #: A transfer below this many bytes a second counts as stalled.
+    slowest: float = 20_000
+
+
+patience = Patience()
+
+
+class Remote:
+    """One process's connection to a remote root. Any thread may call `fetch`."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._fs = location.fs
+        self._signed = SignedReader(self._fs) if location.is_s3 else None
+        self._slots = asyncio.Semaphore(CONNECTIONS)
+        self._one_at_a_time = threading.Lock()
+
+    def fetch(self, requests: Sequence[Request], *, exact: bool = True) -> list[bytes | DataError]:
+        """The bytes of each request, or why they cannot be had.
+
+        Without `exact` a file may be shorter than the request, and a missing one raises
+        FileNotFoundError.
+        """
+
+        async def fetch_all() -> list[bytes | DataError]:
+            return await asyncio.gather(*(self._get(*each, exact, pool) for each in requests))
+
+        with futures.ThreadPoolExecutor(1) as pool:  # starts a thread only for a blocking fs
+            pending = asyncio.run_coroutine_threadsafe(fetch_all(), get_loop())
+            try:
+                while not futures.wait([pending], timeout=0.1).done:
+                    stop_if_abandoned()
+                return pending.result()
+            finally:
+                pending.cancel()
+                pool.shutdown(cancel_futures=True)
+
+    async def _get(
+        self, name: str, start: int, stop: int, exact: bool, pool: futures.Executor
+    ) -> bytes | DataError:
+        path, size = self._location.path(name), stop - start
+        attempt = refusals = 0
+        while True:
+            signed = self._signed if exact else None
+            silence = min(patience.silence * 2**attempt, patience.longest)
+            try:
+                async with self._slots:
+                    body = await asyncio.wait_for(
+                        signed.read(path, start, stop, silence)
+                        if signed
+                        else self._read_plainly(path, start, stop, pool),
+                        timeout=4 * silence + (size / patience.slowest if exact else 30),
+                    )
+                if len(body) == size or not exact:
+                    return body
+                if len(body) > size:
+                    return DataError("the server ignores Range headers")
+                raise TransferError(f"got {len(body):,} of {size:,} bytes")
+            except FileNotFoundError:
+                if exact:
+                    return DataError("the file is missing")
+                raise FileNotFoundError(name) from None
+            except Exception as error:  # each filesystem has its own kinds
+                kind = "" if isinstance(error, TransferError) else f"{type(error).__name__} "
+                cause = kind + without_secrets(error)
+                refusals += isinstance(error, RefusedError)
+            if signed and refusals >= 2 and not signed.has_worked:
+                # Requester-pays, a private CA, a proxy or a bucket policy: botocore handles those.
+                self._signed, attempt = None, 0
+                continue
+            attempt += 1
+            # s3fs retries by itself, and the two counts would multiply.
+            if attempt >= (3 if self._location.is_s3 and not signed else patience.attempts):
+                return DataError(f"{cause.strip()}, after {attempt} attempts")
+            pause = min(patience.pause * 2**attempt, patience.longest)
+            await asyncio.sleep(pause * _jitter.uniform(0.5, 1))
+
+    async def _read_plainly(
+        self, path: str, start: int, stop: int, pool: futures.Executor
+    ) -> bytes:
+        if self._fs.async_impl:
+            return await self._fs._cat_file(path, start=start, end=stop)
+
+        def read() -> bytes:
+            with self._one_at_a_time:  # few blocking filesystems are thread-safe
+                return self._fs.cat_file(path, start=start, end=stop)
+
+        return await asyncio.get_running_loop().run_in_executor(pool, read)
+
+
+_jitter = random.SystemRandom()  # leaves the user's seeded generator alone

@@ -1,0 +1,94 @@
+"""S3's fast path: sign each shard's URL once, then make plain HTTP requests.
+
+botocore spends several times more CPU on signing and parsing a request than HTTP itself takes.
+A signed URL is a secret: nothing that leaves this file holds one.
+"""
+
+import asyncio
+import atexit
+import os
+import time
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from yarl import URL
+
+from ccgr_data.store.location import CONNECTIONS
+
+_LIFETIME = 3600
+_REFUSALS = (301, 307, 400, 401, 403)
+
+# Sessions inherited through fork stay here unused: closing one would break the parent's sockets.
+_sessions: dict[int, aiohttp.ClientSession] = {}
+
+
+class TransferError(Exception):
+    """A request that failed and may be tried again."""
+
+
+class RefusedError(TransferError):
+    """The server, or the way to it, will not take this signed URL."""
+
+
+class SignedReader:
+    """Range requests to an s3fs filesystem's objects. Runs on fsspec's event loop."""
+
+    def __init__(self, fs: Any) -> None:
+        self._fs = fs
+        self._urls: dict[str, tuple[URL, float]] = {}
+        self.has_worked = False
+
+    async def read(self, path: str, start: int, stop: int, idle: float) -> bytes:
+        url, renew_at = self._urls.get(path) or await self._sign(path)
+        if time.monotonic() > renew_at:
+            url, _ = await self._sign(path)
+        try:
+            async with _session().get(
+                url,
+                headers={"Range": f"bytes={start}-{stop - 1}"},
+                timeout=aiohttp.ClientTimeout(sock_connect=idle, sock_read=idle),
+                allow_redirects=False,
+            ) as response:
+                status = response.status
+                if status in (200, 206):
+                    body = await response.read()
+                    self.has_worked = True
+                    return body
+        except aiohttp.ClientSSLError as error:
+            failure: Exception = RefusedError(type(error).__name__)
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            failure = TransferError(type(error).__name__)
+        else:
+            if status == 416:  # the object is shorter than it should be
+                return b""
+            if status in _REFUSALS:  # perhaps it has expired
+                self._urls.pop(path, None)
+            kinds = dict.fromkeys(_REFUSALS, RefusedError) | {404: FileNotFoundError}
+            failure = kinds.get(status, TransferError)(f"HTTP {status}")
+        raise failure  # out here, so that it is not chained to an error that holds the URL
+
+    async def _sign(self, path: str) -> tuple[URL, float]:
+        url = URL(await self._fs._url(path, expires=_LIFETIME), encoded=True)
+        proxies = self._fs.config_kwargs.get("proxies")
+        if proxies or (url.scheme in getproxies() and not proxy_bypass(url.host or "")):
+            raise RefusedError("only botocore knows the way through the proxy")
+        self._urls[path] = (url, time.monotonic() + _LIFETIME / 2)
+        return self._urls[path]
+
+
+def _session() -> aiohttp.ClientSession:
+    if os.getpid() not in _sessions:
+        _sessions[os.getpid()] = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=CONNECTIONS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+            auto_decompress=False,
+        )
+        atexit.register(_close, os.getpid(), asyncio.get_running_loop())
+    return _sessions[os.getpid()]
+
+
+def _close(owner: int, loop: asyncio.AbstractEventLoop) -> None:
+    if owner == os.getpid():
+        asyncio.run_coroutine_threadsafe(_sessions[owner].close(), loop).result(timeout=5)

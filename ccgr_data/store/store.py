@@ -1,0 +1,151 @@
+"""An open store: its manifest, its rows and its members."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.filesize import decimal
+
+from ccgr_data.catalog.keys import CELLS, Codes, format_key
+from ccgr_data.catalog.modalities import Modality
+from ccgr_data.errors import DataError, UsageError
+from ccgr_data.progress import progress
+from ccgr_data.store.cache import Cache
+from ccgr_data.store.codec import Member, decode_array, is_video
+from ccgr_data.store.index import Rows, decode_index, rows_of
+from ccgr_data.store.limits import MAX_METADATA_BYTES
+from ccgr_data.store.location import Location
+from ccgr_data.store.manifest import MANIFEST, Contents, Manifest, parse_manifest
+from ccgr_data.store.ranges import Span, merge
+from ccgr_data.store.reader import Reader
+from ccgr_data.store.video import decode_video
+from ccgr_data.threads import read_ahead
+
+_AT_ONCE = 16
+
+
+class NoStoreError(DataError):
+    """There is no manifest at the root."""
+
+
+class Store:
+    """A store as it was when it was opened.
+
+    store = Store(Location("s3://lab/ccgr"))
+    rows = store.rows("parsing")
+    members = store.read("parsing", rows[:8])
+    """
+
+    def __init__(self, location: Location, cache: Cache | None = None) -> None:
+        self.location = location
+        self.reader = Reader(location, cache)
+        data = self.reader.read_small(MANIFEST, MAX_METADATA_BYTES + 1)
+        if data is None:
+            raise NoStoreError(
+                f"There is no store at {location}. Make one from your copy of CCGR:\n"
+                f"    ccgr ingest DOWNLOAD --to {location}\n"
+                "or name another root, or set $CCGR_ROOT. demo:// has synthetic walkers to try."
+            )
+        self.manifest: Manifest = parse_manifest(data, f"{location}/{MANIFEST}")
+        self.shards = {
+            modality: {shard.subject: shard for shard in contents.shards}
+            for modality, contents in self.manifest.modalities.items()
+        }
+
+    @property
+    def synthetic(self) -> bool:
+        return self.manifest.origin == "synthetic"
+
+    def contents(self, modality: Modality) -> Contents:
+        if modality not in self.manifest.modalities:
+            present = ", ".join(self.manifest.modalities)
+            raise UsageError(f"{self.location} has no {modality}. It has: {present}.")
+        return self.manifest.modalities[modality]
+
+    def rows(self, modality: Modality) -> Rows:
+        """Read a modality's index."""
+        contents = self.contents(modality)
+        index = contents.index
+        [data] = self.reader.read([Span(index, 0, index.size, index.checksum)])
+        return decode_index(data, contents, f"{self.location}/{index.path}")
+
+    def codes(self) -> Codes:
+        """Every sequence that the store holds in any modality."""
+        present = np.zeros(CELLS * (max(map(max, self.shards.values())) + 1), np.bool_)
+        for modality in self.shards:
+            present[self.rows(modality)["code"]] = True
+        return np.flatnonzero(present).astype(np.int32)
+
+    def read(self, modality: Modality, rows: Rows) -> list[Member]:
+        """The checked members of these rows, which may be in any order."""
+        return self.reader.read(self._spans(modality, rows))
+
+    def decode(
+        self,
+        modality: Modality,
+        code: int,
+        frames: int,
+        member: Member,
+        picks: NDArray[Any] | None = None,
+        view: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray,
+    ) -> NDArray[Any]:
+        """The picked frames of a member, or all of them. The result may be read-only.
+
+        `view` is applied first, so that what it cuts away is never copied.
+        """
+        try:
+            if modality == "rgb" and is_video(member):
+                return view(
+                    decode_video(member, range(frames) if picks is None else picks.tolist())
+                )
+            array = decode_array(modality, member)
+            if len(array) != frames:
+                raise DataError(f"has {len(array)} frames where the index says {frames}")
+        except DataError as error:
+            shard = self.shards[modality][code // CELLS].path
+            raise DataError(f"{format_key(code)} in {self.location}/{shard} {error}.") from None
+        return view(array) if picks is None else view(array)[picks]
+
+    def download(self, selected: Mapping[Modality, Rows]) -> None:
+        """Read rows, given in code order, in the largest ranges, so that the cache has them."""
+        if self.location.folder:
+            return
+        if (cache := self.reader.cache) is None:
+            raise UsageError("download() fills the cache, but this dataset has cache=False.")
+        size = sum(int(rows["size"].sum()) for rows in selected.values())
+        if size > (cap := cache.cap(cache.used())):
+            raise UsageError(
+                f"The selection is {decimal(size)}, but the cache is capped at {decimal(cap)}. "
+                "Raise cache_size, or give cache= a folder on a larger disk."
+            )
+        by_shard = (
+            self._spans(modality, rows_of(rows, subject))
+            for modality, rows in selected.items()
+            for subject in self.shards[modality]
+        )
+        reads = (
+            [spans[number] for number in part.spans]
+            for spans in by_shard
+            for part in merge(spans, range(len(spans)))
+        )
+        refusals = cache.refusals
+        with (
+            progress("Downloading", size) as advance,
+            closing(read_ahead(self.reader.read, reads, _AT_ONCE, _AT_ONCE)) as results,
+        ):
+            for members in results:
+                if cache.refusals > refusals:
+                    raise UsageError(
+                        f"The cache in {cache.folder} is full or read-only. Free it with "
+                        "`ccgr cache --clear`, raise cache_size, or give cache= another folder."
+                    )
+                advance(sum(map(len, members)))
+
+    def _spans(self, modality: Modality, rows: Rows) -> list[Span]:
+        shards = self.shards[modality]
+        return [
+            Span(shards[code // CELLS], offset, size, checksum, code)
+            for code, offset, size, _, checksum in rows.tolist()
+        ]

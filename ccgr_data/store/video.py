@@ -1,0 +1,59 @@
+"""AVI members, through PyAV."""
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccgr_data.errors import DataError
+from ccgr_data.extras import require
+from ccgr_data.store.codec import Member, is_video
+from ccgr_data.store.limits import MAX_BYTES, check_limits
+
+
+def count_frames(member: Member) -> int:
+    """Decode a whole video to count its frames: an AVI's header may be wrong about them."""
+    if not is_video(member):
+        raise DataError("is not an AVI file")
+    if len(member) < (declared := 8 + int.from_bytes(member[4:8], "little")):
+        raise DataError(f"is cut short: {len(member):,} of {declared:,} bytes")
+    count = sum(1 for _ in _frames(member))
+    if count == 0:
+        raise DataError("holds zero frames")
+    return count
+
+
+def decode_video(member: Member, picks: Sequence[int]) -> NDArray[np.uint8]:
+    """The picked frames as (T, 3, H, W). Decoding stops at the last of them."""
+    wanted = set(picks)
+    found = {}
+    for number, frame in zip(range(max(wanted) + 1), _frames(member), strict=False):
+        if number in wanted:
+            found[number] = frame.to_ndarray(format="rgb24").transpose(2, 0, 1)
+    if len(found) < len(wanted):
+        raise DataError(f"ends before frame {max(wanted)}")
+    clip = np.empty((len(picks), *found[picks[0]].shape), np.uint8)
+    return np.stack([found[number] for number in picks], out=clip)
+
+
+def _frames(member: Member) -> Iterator[Any]:
+    av = require("av", "rgb")
+    options = {"max_pixels": str(MAX_BYTES // 16)}
+    try:
+        # Naming the format keeps FFmpeg from treating the bytes as a playlist of other files.
+        with av.open(io.BytesIO(member), "r", "avi", options, metadata_errors="ignore") as video:
+            if not video.streams.video or video.streams.video[0].codec_context is None:
+                raise DataError("has no video stream that FFmpeg can decode")
+            stream = video.streams.video[0]
+            stream.thread_count = 1  # sequences are decoded side by side already
+            size = (stream.height, stream.width)
+            check_limits(frames=stream.frames, size=stream.frames * 3 * size[0] * size[1])
+            for count, frame in enumerate(video.decode(stream), 1):
+                check_limits(frames=count, size=count * 3 * size[0] * size[1])
+                if (frame.height, frame.width) != size:
+                    raise DataError(f"has a {(frame.height, frame.width)} frame among {size} ones")
+                yield frame
+    except av.FFmpegError as error:
+        raise DataError(f"is not a valid AVI file ({error.strerror})") from None

@@ -1,0 +1,91 @@
+"""Fixtures for every test. Tests reach loopback only, and never the user's own folders."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from ccgr_data.cli import main
+from ccgr_data.ingest import ingest
+from ccgr_data.store import Location, remote
+from tests import servers, trees
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # one demo:// a run
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "CCGR_", "FSSPEC_")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        for name, value in servers.ENVIRONMENT.items():
+            patch.setenv(name, value)
+        patch.setenv("CCGR_CACHE", str(shared / "cache"))
+        patch.setenv("CCGR_ROOT", str(base / "default-root"))
+        yield
+
+
+@pytest.fixture
+def ccgr(capsys):
+    """Run the command in this process: `ccgr("verify", root).code`."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code or 0, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tree(tmp_path_factory):
+    """A small, uneven download. Do not change it."""
+    return trees.write_tree(tmp_path_factory.mktemp("tree"))
+
+
+@pytest.fixture(scope="session")
+def root(tree, tmp_path_factory):
+    """The store made from `tree`. Do not change it."""
+    folder = tmp_path_factory.mktemp("store")
+    ingest([tree], Location(folder), people=trees.PEOPLE)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def s3_root(s3_server, tree):
+    url = f"s3://{servers.BUCKET}/store"
+    ingest([tree], Location(url, {"endpoint_url": s3_server}), people=trees.PEOPLE)
+    return url
+
+
+@pytest.fixture
+def proxy(s3_server, monkeypatch):
+    """Stands before the S3 server, to count requests and inject faults."""
+    monkeypatch.setattr(remote, "patience", remote.Patience(attempts=5, pause=0.002, silence=0.5))
+    with servers.Proxy(s3_server) as running:
+        yield running
