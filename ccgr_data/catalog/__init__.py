@@ -6,9 +6,19 @@ catalog.view("90_3.avi").name # 'L1-090'
 
 from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, Covariate, Walk, walk
 from ccgr_data.catalog.modalities import BONES, JOINTS, MODALITIES, PARSING_CLASSES, Modality
+from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.presets import PRESETS
 from ccgr_data.catalog.subjects import AGE_GROUPS, SUBJECTS, AgeGroup, Person, Subject
 from ccgr_data.catalog.views import VIEWS, View, view
+
+#: Every table of records, by name.
+TABLES: dict[str, tuple[Record, ...]] = {
+    "subjects": SUBJECTS,
+    "covariates": COVARIATES,
+    "walks": WALKS,
+    "views": VIEWS,
+    "age_groups": AGE_GROUPS,
+}
 
 __all__ = [
     "AGE_GROUPS",
@@ -20,6 +30,7 @@ __all__ = [
     "PARSING_CLASSES",
     "PRESETS",
     "SUBJECTS",
+    "TABLES",
     "VIEWS",
     "WALKS",
     "AgeGroup",

@@ -1,6 +1,9 @@
 """The four modalities, and what their values mean."""
 
-from typing import Literal, cast, get_args
+from collections.abc import Iterable
+from typing import Any, Literal, cast, get_args
+
+from numpy.typing import NDArray
 
 from ccgr_data.catalog.names import choose
 
@@ -35,6 +38,16 @@ BONES = (
 )  # fmt: skip
 
 
+def joints_of(pose: NDArray[Any]) -> NDArray[Any]:
+    """Stored poses as `(T, 17, 3)`, without the download's five box and score columns."""
+    return pose.reshape(len(pose), -1)[:, -3 * len(JOINTS) :].reshape(-1, len(JOINTS), 3)
+
+
 def modality(name: object) -> Modality:
     """The modality with this name, or with this word in the download's file names."""
     return FILE_TAGS.get(str(name)) or cast(Modality, choose("modality", name, MODALITIES))
+
+
+def modalities_named(texts: Iterable[str] | None) -> list[Modality]:
+    """The modalities in an option that may be repeated, or hold several: `["sil,pose"]`."""
+    return [modality(name) for text in texts or () for name in text.replace(",", " ").split()]

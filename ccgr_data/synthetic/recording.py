@@ -36,7 +36,7 @@ class Recording:
         load(figure, walker, body, factors)
         if "MP" in factors:
             other = replace(walker, leg=0.74, girth=1.0, hair="short", legwear="shorts")
-            beside = (joint - 0.45 * X - 0.4 * Y for joint in skeleton(other, manner, start + 2))
+            beside = (joint - 0.45 * X + 0.4 * Y for joint in skeleton(other, manner, start + 2))
             dress(figure, other, Skeleton(*beside), coat=False)
         self._turn = np.degrees(manner.turn)
         self._scene = Scene(

@@ -12,7 +12,7 @@ from ccgr_data.synthetic.people import SUBJECTS, Walker, make_walker
 from ccgr_data.synthetic.recording import Recording
 
 #: Raise this whenever the output changes: stores made from it are kept under this number.
-VERSION = 1
+VERSION = 2
 
 _FROM_EVERY_VIEW = ("NM1", "NM2", "BG", "CL")
 _FEW_VIEWS = tuple(view for view in VIEWS if view.name in ("L1-090", "L2-135"))

@@ -1,0 +1,1 @@
+"""Looking at the data: summaries for `ccgr info`, and pictures for `ccgr show`. No torch."""

@@ -1,0 +1,135 @@
+"""Contact sheets and animations of a selection."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from ccgr_data.catalog import VIEWS, Modality
+from ccgr_data.catalog.hashing import mix
+from ccgr_data.catalog.keys import Codes, format_key, unpack
+from ccgr_data.catalog.selection import Selection
+from ccgr_data.errors import UsageError
+from ccgr_data.store import Store
+from ccgr_data.store.index import Rows
+from ccgr_data.threads import read_ahead
+from ccgr_data.viewing.canvas import GAP, LINE, new_page, text_width, write
+from ccgr_data.viewing.layers import column_of
+from ccgr_data.viewing.tiles import draw_tile
+
+#: Over all pages. Pillow holds four bytes for each.
+MAX_PIXELS = 150_000_000
+
+_PAGE_WIDTH = 1280
+_SEAM = 2  # between modalities
+_READS_AT_ONCE = 8  # to hide a remote store's latency
+_LONGEST_SIDE = 65_500  # JPEG's limit, and nearly GIF's
+_SHEET_FRAMES, _ANIMATION_FRAMES = 4, 50
+
+
+class Sheet(NamedTuple):
+    """One page, or one for each frame of an animation."""
+
+    pages: list[Image.Image]
+    shown: list[str]
+    left_out: int
+
+
+class _Layout(NamedTuple):
+    title: str
+    labels: list[str]
+    corners: list[tuple[int, int]]
+    width: int
+    height: int
+
+
+def draw_sheet(
+    store: Store,
+    selection: Selection,
+    modalities: Sequence[Modality] = (),
+    *,
+    animated: bool = False,
+    limit: int = 36,
+    frames: int | None = None,
+    size: int = 64,
+) -> Sheet:
+    """Draw up to `limit` sequences: a fixed sample of those that have all of `modalities`.
+
+    A still sheet shows `frames` frames of each side by side, spread over its length; an animation
+    plays the first `frames`, looping shorter sequences. Modalities go one below another. Several
+    views of a single walk are laid out by layer and angle.
+    """
+    tables = {modality: store.rows(modality) for modality in modalities or [*store.shards][:1]}
+    selected = _select(store, selection, tables)
+    # By hash, since evenly spaced rows of a full grid can all have the same walk or view.
+    codes = np.sort(selected[np.argsort(mix(0, selected))[:limit]])
+    tables = {name: rows[np.searchsorted(rows["code"], codes)] for name, rows in tables.items()}
+    by_layer = len(codes) > 1 and selected[0] // len(VIEWS) == selected[-1] // len(VIEWS)
+    longest = max(int(rows["frames"].max()) for rows in tables.values())
+    usual = _ANIMATION_FRAMES if animated else 1 if by_layer else _SHEET_FRAMES
+    frames = min(frames or usual, longest)
+    page_count, across = (frames, 1) if animated else (1, frames)
+
+    layout = _lay_out(codes, across * size, len(tables) * (size + _SEAM) - _SEAM, by_layer)
+    pixels = page_count * layout.width * layout.height
+    if pixels > MAX_PIXELS or max(layout.width, layout.height + 3 * LINE) > _LONGEST_SIDE:
+        raise UsageError(
+            f"A picture has at most {MAX_PIXELS:,} pixels, and {_LONGEST_SIDE:,} on a side; this "
+            f"needs {page_count} x {layout.width:,} x {layout.height:,}. "
+            "Lower --limit, --frames or --size."
+        )
+    title = f"{layout.title}{', '.join(tables)}: {len(codes):,} of {len(selected):,} sequences"
+    blank, top = new_page(layout.width, layout.height, title, synthetic=store.synthetic)
+    for label, (x, y) in zip(layout.labels, layout.corners, strict=True):
+        write(blank, x, top + y, label)
+    pages = [blank.copy() for _ in range(page_count)]
+    for line, (modality, rows) in enumerate(tables.items()):
+        draw = partial(_tiles, store, modality, count=frames, animated=animated, size=size)
+        drawn = read_ahead(draw, rows[:, None], _READS_AT_ONCE, _READS_AT_ONCE)
+        below = top + LINE + line * (size + _SEAM)
+        for tiles, (x, y) in zip(drawn, layout.corners, strict=True):
+            for step, tile in enumerate(tiles):
+                page, column = divmod(step, across)
+                pages[page].paste(tile, (x + column * size, y + below))
+    return Sheet(pages, [format_key(code) for code in codes], len(selected) - len(codes))
+
+
+def _select(store: Store, selection: Selection, tables: dict[Modality, Rows]) -> Codes:
+    codes = reduce(lambda a, b: a[np.isin(a, b)], (rows["code"] for rows in tables.values()))
+    if not len(codes):
+        raise UsageError(f"No sequence has all of {', '.join(tables)}. Show them one at a time.")
+    return codes[selection.mask(codes, store.manifest.people, store.codes)]
+
+
+def _lay_out(codes: Codes, width: int, height: int, by_layer: bool) -> _Layout:
+    """Where each sequence goes, given the size of its tiles together."""
+    keys = [format_key(code) for code in codes]
+    views = [VIEWS[number] for number in unpack(codes)[2]]
+    labels = [view.name for view in views] if by_layer else keys
+    step_x, step_y = max(width, *map(text_width, labels)) + GAP, LINE + height + GAP
+    if by_layer:
+        layers = sorted({view.layer for view in views})
+        columns = sorted(set(map(column_of, views)))
+        cells = [(layers.index(view.layer), columns.index(column_of(view))) for view in views]
+    else:
+        cells = [divmod(number, max(1, _PAGE_WIDTH // step_x)) for number in range(len(codes))]
+    corners = [(GAP + column * step_x, row * step_y) for row, column in cells]
+    title = f"{keys[0].rpartition('/')[0]}, " if by_layer else ""
+    return _Layout(
+        title, labels, corners, max(x for x, _ in corners) + step_x, corners[-1][1] + step_y
+    )
+
+
+def _tiles(
+    store: Store, modality: Modality, row: Rows, count: int, animated: bool, size: int
+) -> list[Image.Image]:
+    code, length = int(row["code"][0]), int(row["frames"][0])
+    picks = np.arange(min(count, length))
+    if not animated:
+        picks = (2 * picks + 1) * length // (2 * len(picks))  # the middles of equal parts
+    [member] = store.read(modality, row)
+    frames = store.decode(modality, code, length, member, picks)
+    tiles = [draw_tile(modality, frame, size) for frame in frames]
+    return [tiles[step % len(tiles)] for step in range(count)] if animated else tiles
