@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from ccgr_data.catalog.hashing import mix
-from ccgr_data.catalog.keys import format_key
 from ccgr_data.catalog.modalities import modality as modality_named
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.selection import Selection, as_list
@@ -85,12 +84,8 @@ class CCGR(Resumable):
 
         store = open_store(root, storage_options, cache, cache_size)
         self._subset = subset = Subset(store, modalities, selection, policy == "skip")
-        if clips and policy == "refuse" and (differ := subset.codes[subset.unequal()]).size:
-            raise UsageError(
-                f"{len(differ):,} of {len(subset):,} sequences differ in length between "
-                f"{' and '.join(modalities)} (the first is {format_key(differ[0])}), so their "
-                'frames cannot be matched. Pass unequal="skip" or unequal="resample".'
-            )
+        if clips and policy == "refuse":
+            subset.refuse_unequal('Pass unequal="skip" or unequal="resample".')
         self._plan = Plan(Decoder(subset, clips, crop, size, transform), bool(shuffle), seed, given)
 
     @property

@@ -43,7 +43,9 @@ class Decoder:
         columns = self.subset.about(fetched.numbers)
         for modality, _, clips in self._clips(fetched):
             kind = np.uint8 if modality in IMAGES else np.float32
-            columns[modality] = [torch.from_numpy(np.require(clip, kind, "CWO")) for clip in clips]
+            columns[modality] = [
+                torch.from_numpy(np.require(clip, kind, ["C", "W"])) for clip in clips
+            ]
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def finish(self, sample: Sample) -> Sample:

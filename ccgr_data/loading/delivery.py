@@ -61,9 +61,8 @@ class Delivery:
                 return torch.empty(shape, dtype=dtype, pin_memory=True)
         size = math.prod(shape) * dtype.itemsize
         if self._in_worker:  # as default_collate does, to spare a copy on the way out
-            return torch.empty(0, dtype=dtype).set_(
-                torch.UntypedStorage._new_shared(size), 0, shape
-            )
+            storage = torch.UntypedStorage._new_shared(size)
+            return torch.empty(0, dtype=dtype).set_(storage).view(shape)
         # NumPy asks for huge pages, which are several times quicker to touch for the first time.
         return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
 

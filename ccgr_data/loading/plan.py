@@ -49,7 +49,10 @@ class Plan:
 
     @property
     def rank(self) -> Rank:
-        return self.given or (self.inherited if get_worker_info() else None) or current_rank()
+        found = current_rank()
+        if found.world_size == 1 and self.inherited and get_worker_info():
+            found = self.inherited
+        return self.given or found
 
     def order(self, epoch: int) -> Numbers:
         return pass_order(self.decoder.subset.codes, self.rank, self.shuffle, self.seed, epoch)

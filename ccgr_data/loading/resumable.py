@@ -19,7 +19,7 @@ Steps = Generator[tuple[int, Item], None, None]
 
 
 class Resumable(IterableDataset[Item]):
-    """Every item is a function of the settings, the epoch and its position, so those are the state."""
+    """An item is a function of the settings, the epoch and its position: those are the state."""
 
     def __init__(self, passes: Passes) -> None:
         self._passes = passes

@@ -54,7 +54,7 @@ class Subset:
         self.left_out: dict[str, int] = {}
         if len(self.rows) > 1:
             self._keep_complete()
-        if skip_unequal and (unequal := self.unequal()).any():
+        if skip_unequal and (unequal := self._unequal()).any():
             self.left_out["of unequal lengths"] = int(unequal.sum())
             self.rows = {modality: rows[~unequal] for modality, rows in self.rows.items()}
         self.codes = self.rows[modalities[0]]["code"].copy()
@@ -82,9 +82,13 @@ class Subset:
             raise KeyError(f"{which} is not in the selection ({self.selection}).")
         return number
 
-    def unequal(self) -> NDArray[np.bool_]:
-        """Which sequences differ in length between modalities."""
-        return np.ptp([rows["frames"] for rows in self.rows.values()], axis=0) > 0
+    def refuse_unequal(self, fix: str) -> None:
+        if len(self.rows) > 1 and (differ := self.codes[self._unequal()]).size:
+            raise UsageError(
+                f"{len(differ):,} of {len(self):,} sequences differ in length between "
+                f"{' and '.join(self.rows)} (the first is {format_key(differ[0])}), so their "
+                f"frames cannot be matched. {fix}"
+            )
 
     def describe_left_out(self) -> str:
         return ", ".join(f"{count:,} left out {why}" for why, count in self.left_out.items())
@@ -134,6 +138,10 @@ class Subset:
         for modality in sorted(self.rows):
             digest.update(self.rows[modality]["checksum"].tobytes())
         return f"{len(self):,} sequences with digest {digest.hexdigest()[:16]}"
+
+    def _unequal(self) -> NDArray[np.bool_]:
+        """Which sequences differ in length between modalities."""
+        return np.ptp([rows["frames"] for rows in self.rows.values()], axis=0) > 0
 
     def _keep_complete(self) -> None:
         codes = [rows["code"] for rows in self.rows.values()]

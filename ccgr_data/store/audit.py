@@ -1,0 +1,118 @@
+"""Checking one shard against the manifest, the index and webdataset's own reader."""
+
+import hashlib
+import json
+import mmap
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from ccgr_data.catalog.keys import format_key
+from ccgr_data.catalog.modalities import Modality
+from ccgr_data.errors import DataError
+from ccgr_data.store.codec import decode_array, field_name, is_video
+from ccgr_data.store.index import Rows
+from ccgr_data.store.location import Location
+from ccgr_data.store.manifest import Shard
+from ccgr_data.store.shards import describe
+from ccgr_data.store.video import count_frames
+
+
+@dataclass(frozen=True)
+class Fault:
+    file: str
+    key: str | None
+    cause: str
+
+
+class Audit(NamedTuple):
+    faults: list[Fault]
+    with_nan: int
+
+
+def prepare_worker() -> None:
+    """webdataset imports torch if it can. That takes seconds, and its reader does not need it."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def audit_shard(location: Location, modality: Modality, shard: Shard, rows: Rows) -> Audit:
+    """Decode every member that the index names, and see that the tar holds those and no others."""
+    faults: list[tuple[str | None, str]] = []
+    with_nan = 0
+    try:
+        with _mapped(location, shard) as data:
+            if hashlib.sha256(data).hexdigest() != shard.sha256:
+                faults.append((None, "does not match its SHA-256 in the manifest"))
+            # What webdataset should find: where each member is, and what its .json says.
+            expected = {}
+            for code, offset, size, frames, checksum in rows.tolist():
+                key = format_key(code)
+                try:
+                    with_nan += _check_member(
+                        modality, data[offset : offset + size], frames, checksum
+                    )
+                    expected[key] = (slice(offset, offset + size), describe(code, frames))
+                except DataError as error:
+                    faults.append((key, str(error)))
+            damaged = {key for key, _ in faults if key}
+            faults += [
+                f for f in _read_as_webdataset(modality, data, expected) if f[0] not in damaged
+            ]
+    except DataError as error:
+        faults.append((None, str(error)))
+    return Audit([Fault(shard.path, key, cause) for key, cause in faults], with_nan)
+
+
+def _check_member(modality: Modality, member: bytes, frames: int, checksum: int) -> bool:
+    """Returns whether it holds a NaN."""
+    if crc32(member) != checksum:
+        raise DataError(
+            "does not match its checksum" if member else "lies past the end of the file"
+        )
+    array = None if modality == "rgb" and is_video(member) else decode_array(modality, member)
+    if (found := count_frames(member) if array is None else len(array)) != frames:
+        raise DataError(f"has {found} frames where the index says {frames}")
+    return modality == "pose" and array is not None and bool(np.isnan(array).any())
+
+
+def _read_as_webdataset(
+    modality: Modality, data: mmap.mmap, expected: dict[str, tuple[slice, dict[str, Any]]]
+) -> Iterator[tuple[str | None, str]]:
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    try:
+        for sample in group_by_keys(tar_file_expander([{"url": "shard", "stream": data}])):
+            key = sample.pop("__key__")
+            if key not in expected:
+                yield key, "is in the tar but not in the index"
+                continue
+            place, about = expected.pop(key)
+            member = data[place]
+            wanted = {"json": json.dumps(about).encode(), field_name(modality, member): member}
+            if {name: value for name, value in sample.items() if name[:2] != "__"} != wanted:
+                yield key, "differs between the tar and the index"
+    except Exception as error:  # tarfile and webdataset raise many kinds
+        yield None, f"cannot be read by webdataset: {type(error).__name__}"
+    # tarfile takes a bad header for the end of the archive, so only this shows one.
+    yield from ((key, "is in the index, but webdataset does not find it") for key in expected)
+
+
+@contextmanager
+def _mapped(location: Location, shard: Shard) -> Iterator[mmap.mmap]:
+    """The shard as a memory map, since one of video is gigabytes long."""
+    with ExitStack() as stack:
+        with location.reaching(shard.path) as path:
+            file = stack.enter_context(location.fs.open(path, "rb"))
+            if not location.folder:
+                remote, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(remote, file, 2**24)
+                file.flush()
+            data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        yield data
