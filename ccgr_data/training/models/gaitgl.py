@@ -1,0 +1,69 @@
+"""GaitGL (Lin, Zhang and Yu, ICCV 2021)."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ccgr_data.training.devices import send
+from ccgr_data.training.models.base import GaitModel, Output
+from ccgr_data.training.models.layers import Banded, PartLinear, conv, leaky
+from ccgr_data.training.models.timeline import Timeline
+
+_PARTS = 64
+_STRIDE = 3
+
+
+class _GlobalLocal(nn.Module):
+    """One 3-D convolution on the whole map and another on its halves, added or stacked."""
+
+    def __init__(self, inputs: int, outputs: int, *, stacked: bool) -> None:
+        super().__init__()
+        self.whole = leaky(conv(inputs, outputs, 3, 3, 3))
+        self.halves = leaky(Banded(conv(inputs, outputs, 3, 3, 3), 2))
+        self.stacked = stacked
+
+    def forward(self, clips: Tensor) -> Tensor:
+        whole, halves = self.whole(clips), self.halves(clips)
+        return torch.cat([whole, halves], -2) if self.stacked else whole + halves
+
+
+class GaitGL(GaitModel):
+    """3-D convolutions on the whole body and on its halves, pooled into 64 rows."""
+
+    def __init__(self, classes: int, width: float = 1.0) -> None:
+        super().__init__(width)
+        channels = self.scaled(32, 64, 64, 128, 128, 256, 256)
+        first, last = channels[0], channels[-1]
+        self.stem = nn.ModuleList(leaky(conv(inputs, first, 3, 3, 3)) for inputs in (1, first))
+        self.shorten = leaky(conv(first, first, _STRIDE, 1, 1, stride=(_STRIDE, 1, 1), padding=0))
+        self.layers = nn.ModuleList(
+            _GlobalLocal(*pair, stacked=number == 5)
+            for number, pair in enumerate(pairwise(channels))
+        )
+        self.exponent = nn.Parameter(torch.tensor([6.5]))
+        self.head = nn.Sequential(PartLinear(_PARTS, last, last), nn.BatchNorm1d(last))
+        self.classifier = PartLinear(_PARTS, last, classes)
+
+    def arrange(self, clips: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        if lengths.min() < _STRIDE:  # repeat short clips whole until they fill one stride
+            repeated = lengths * -(-_STRIDE // lengths)
+            times = send(torch.arange(int(repeated.max())) % lengths[:, None], clips.device)
+            clips, lengths = clips.take_along_dim(times[:, :, None, None], 1), repeated
+        return super().arrange(clips, lengths)
+
+    def encode(self, frames: Tensor, timeline: Timeline) -> Output:
+        for layer in self.stem:
+            frames = timeline.across(layer, frames)
+        clips = self.shorten(timeline.pad(frames))
+        timeline = timeline.strided(_STRIDE, partial=False)
+        frames = timeline.stack(clips)
+        for number, layer in enumerate(self.layers):
+            frames = timeline.across(layer, frames)
+            if number == 1:
+                frames = functional.max_pool2d(frames, 2)
+        # The generalised mean of each row. Its powers need float32's range.
+        rows = timeline.max(frames).float().clamp(min=1e-6).unflatten(2, (_PARTS, -1))
+        embeddings = self.head(rows.pow(self.exponent).mean((3, 4)).pow(1 / self.exponent))
+        return Output(embeddings, self.classifier(embeddings))

@@ -1,0 +1,89 @@
+"""Clips of unequal length, held as one stack of frames with no padding."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ccgr_data.training.devices import send
+
+# cuDNN plans its kernels anew for each size of stack, so on a GPU sizes are rounded up to this.
+_ROUNDING = 64
+
+
+class Timeline:
+    """Says which frames of a stack `(F, C, ...)` belong to which clip.
+
+    Models keep their features stacked, so BatchNorm never sees padding and no work is spent on it.
+    Only a layer that looks along time gets padded clips `(N, C, T, ...)`, and there the padding
+    is the same as the layer's own.
+
+    `lengths` stays on the CPU, so nothing here waits for the GPU. Channels are last in memory,
+    so for clips of one length `stack` and `pad` are views.
+    """
+
+    def __init__(self, lengths: Tensor, device: torch.device) -> None:
+        self.lengths = lengths
+        self.device = device
+        self.count = len(lengths)
+        self.longest = int(lengths.max())
+        self.ragged = int(lengths.min()) < self.longest
+        if not self.ragged:
+            return
+        times = torch.arange(self.longest)
+        real = times < lengths[:, None]
+        slots = real.flatten().nonzero()[:, 0]
+        if device.type == "cuda":
+            # The filler is a few real frames, taken from all over the batch and never pooled.
+            filler = torch.linspace(0, len(slots) - 1, -len(slots) % _ROUNDING).long()
+            slots = torch.cat([slots, slots[filler]])
+        starts = lengths.cumsum(0) - lengths
+        self._slots = send(slots, device)
+        self._padding = send(~real, device)
+        self._rows = send(starts[:, None] + torch.minimum(times, lengths[:, None] - 1), device)
+
+    def stack(self, clips: Tensor) -> Tensor:
+        """Padded clips `(N, C, T, ...)` as a stack of frames `(F, C, ...)`."""
+        frames = clips[:, :, : self.longest].movedim(1, -1).flatten(0, 1)
+        if self.ragged:
+            frames = frames.index_select(0, self._slots)
+        return frames.movedim(-1, 1)
+
+    def pad(self, frames: Tensor, fill: float = 0.0) -> Tensor:
+        """The inverse of `stack`."""
+        frames = frames.movedim(1, -1)
+        if not self.ragged:
+            return frames.unflatten(0, (self.count, self.longest)).movedim(-1, 1)
+        padding = _align(self._padding, frames.ndim + 1)
+        return frames[self._rows].masked_fill_(padding, fill).movedim(-1, 1)
+
+    def across(
+        self, layer: Callable[[Tensor], Tensor], frames: Tensor, fill: float = 0.0
+    ) -> Tensor:
+        """Apply one layer along time. It must keep the length, and itself pad with `fill`."""
+        return self.stack(layer(self.pad(frames, fill)))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator,misc]
+    def strided(self, stride: int, *, partial: bool) -> "Timeline":
+        """The timeline after a stride in time. `partial`: a last, short window gives a frame."""
+        return Timeline((self.lengths + partial * (stride - 1)) // stride, self.device)
+
+    def max(self, frames: Tensor) -> Tensor:
+        """Each clip's maximum over time, `(N, C, ...)`."""
+        if not self.ragged:
+            return self.pad(frames).movedim(1, -1).max(1).values.movedim(-1, 1)
+        # Finding the winners first keeps the padded copy out of the backward pass.
+        frames = frames.movedim(1, -1)
+        winners = frames.detach()[self._rows].max(1).indices
+        return frames.gather(0, winners + _align(self._rows[:, 0], frames.ndim)).movedim(-1, 1)
+
+    def mean(self, frames: Tensor) -> Tensor:
+        """Each clip's mean over time, `(N, C, ...)`."""
+        if not self.ragged:
+            return self.pad(frames).mean(2)
+        return self.pad(frames).sum(2) / _align((~self._padding).sum(1), frames.ndim)
+
+
+def _align(tensor: Tensor, ndim: int) -> Tensor:
+    """Add trailing axes, to broadcast along the leading ones."""
+    return tensor.reshape(*tensor.shape, *[1] * (ndim - tensor.ndim))

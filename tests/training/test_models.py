@@ -1,0 +1,113 @@
+import copy
+
+import pytest
+import torch
+
+from ccgr_data import UsageError
+from ccgr_data.training.models import MODELS
+from ccgr_data.training.models.layers import Banded, conv, strip_pool
+from ccgr_data.training.models.timeline import Timeline
+from tests.training.helpers import random_clips
+
+PUBLISHED = {
+    "gaitbase": (9_341_120, (256, 16)),
+    "deepgaitv2": (15_542_976, (256, 16)),
+    "gaitset": (6_313_536, (256, 62)),
+    "gaitpart": (4_841_248, (256, 16)),
+    "gaitgl": (20_548_961, (256, 64)),
+    "gaitgraph": (319_530, (128,)),
+}
+every_model = pytest.mark.parametrize("name", MODELS)
+
+
+def narrow(name):
+    torch.manual_seed(0)
+    return MODELS[name](3, 1 / 16)
+
+
+@every_model
+def test_size_and_embedding_shape_are_the_published_ones(name):
+    parameters, shape = PUBLISHED[name]
+    model = MODELS[name](571, 1.0).eval()
+    assert sum(weight.numel() for weight in model.parameters()) == parameters
+    with torch.no_grad():
+        output = model(random_clips(name, [3])[0])
+    assert output.embeddings.shape == (1, *shape)
+    assert output.logits is None or output.logits.shape == (1, 571, shape[1])
+
+
+@every_model
+@torch.no_grad()
+def test_an_embedding_depends_on_neither_batch_mates_nor_padding(name):
+    model = narrow(name).double()
+    clips, lengths = random_clips(name, [11, 1, 2, 7, 3, 10])
+    model(clips.double(), lengths)  # so that BatchNorm no longer maps zero to zero
+    together = model.eval()(clips.double(), lengths).embeddings
+    for clip, length, embedding in zip(clips.double(), lengths, together, strict=True):
+        alone = model(clip[None, :length]).embeddings[0]
+        torch.testing.assert_close(embedding, alone, rtol=1e-5, atol=1e-6 * alone.abs().max())
+    assert not torch.allclose(together[0], together[5], atol=0)
+
+
+@every_model
+def test_in_training_padding_reaches_no_statistic_and_no_gradient(name):
+    model = narrow(name)
+    twin = copy.deepcopy(model)
+    clips, lengths = random_clips(name, [7, 3, 5])
+    longer = torch.cat([clips, clips], 1)
+    longer[torch.arange(14) >= lengths[:, None]] = torch.nan
+    for network, given in ((model, clips), (twin, longer)):
+        sum(part.square().sum() for part in network(given, lengths) if part is not None).backward()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    for weight, other in zip(model.parameters(), twin.parameters(), strict=True):
+        assert weight.grad is not None
+        torch.testing.assert_close(weight.grad, other.grad)
+
+
+def test_batchnorm_sees_each_real_frame_once():
+    model = narrow("gaitbase")
+    convolution, norm = model.stem
+    clips, lengths = random_clips("gaitbase", [6, 2])
+    model(clips, lengths)
+    real = torch.cat([clips[0], clips[1, :2]])[:, None]
+    torch.testing.assert_close(norm.running_mean, norm.momentum * convolution(real).mean((0, 2, 3)))
+
+
+@every_model
+@torch.no_grad()
+def test_only_the_temporal_models_notice_the_order_of_frames(name):
+    model = narrow(name).eval()
+    clips, _ = random_clips(name, [9])
+    forwards, backwards = model(clips).embeddings, model(clips.flip(1)).embeddings
+    same = (forwards - backwards).norm() < 1e-6 * forwards.norm()
+    assert same == (name in ("gaitbase", "gaitset"))
+
+
+def test_pooling_over_time_has_the_values_and_gradients_of_pooling_each_clip():
+    lengths = [4, 1, 3]
+    timeline = Timeline(torch.tensor(lengths), torch.device("cpu"))
+    frames = torch.randn(8, 5, 2, generator=torch.manual_seed(0), requires_grad=True)
+    for ours, plain in ((timeline.max, torch.amax), (timeline.mean, torch.mean)):
+        results = ours(frames), torch.stack([plain(clip, 0) for clip in frames.split(lengths)])
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(r.square().sum(), frames) for r in results)
+        )
+
+
+def test_strips_are_horizontal_and_add_mean_to_max():
+    maps = torch.arange(8.0).view(1, 1, 4, 2)
+    assert strip_pool(maps, 2, 1).flatten().tolist() == [1.5 + 3, 5.5 + 7, 3.5 + 7]
+
+
+def test_bands_do_not_see_each_other():
+    maps = torch.zeros(1, 1, 4, 3)
+    maps[:, :, 1] = 1
+    result = Banded(conv(1, 1, 3, 3), 2)(maps)
+    assert result[:, :, :2].any() and not result[:, :, 2:].any()
+
+
+@pytest.mark.parametrize("name", ["gaitbase", "gaitgraph"])
+def test_frames_of_the_wrong_shape_are_refused(name):
+    with pytest.raises(UsageError, match=r"got \(1, 4, 50, 30\)"):
+        narrow(name)(torch.zeros(1, 4, 50, 30))
