@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from ccgr_data.training.models import MODELS
+from ccgr_data.training.trainer import Trainer, build_model
+from tests.training import two_ranks
+from tests.training.helpers import random_batch, random_clips, tiny, torchrun
+
+pytestmark = pytest.mark.cuda
+GPU = torch.device("cuda")
+LENGTHS = [9, 2, 6, 7]
+
+
+@pytest.fixture(autouse=True)
+def _exact_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_embeddings_are_the_cpus(name):
+    model = build_model(tiny(name), 2).eval()
+    clips, lengths = random_clips(name, LENGTHS)
+    expected = model(clips, lengths).embeddings
+    found = model.to(GPU)(clips.to(GPU), lengths).embeddings.cpu()
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", MODELS)
+def test_steps_learn_and_never_wait_for_the_gpu(name, precision):
+    recipe = tiny(name, width=1 / 8, augment=True, optimizer="adam", rate=1e-3, drops=[])
+    trainer = Trainer(recipe, 2, GPU, precision=precision)
+    batch = random_batch(recipe, [4, 2, 3, 4], GPU)
+    batch[recipe.modality][:2, :, :8] /= 4
+    losses = [trainer.step(batch)["loss"]]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses += [trainer.step(batch)["loss"] for _ in range(40)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert min(losses[-5:]) < losses[0]
+
+
+def test_an_overflow_in_the_first_step_leaves_no_trace():
+    recipe = tiny()
+    trainer = Trainer(recipe, 2, GPU)
+    trainer.load_state_dict(
+        {**(state := trainer.state_dict()), "scaler": {**state["scaler"], "scale": 2.0**60}}
+    )
+    trainer.step(random_batch(recipe, LENGTHS, GPU))
+    assert trainer.state_dict()["scaler"]["scale"] == 2.0**59
+    assert not any(kept["momentum_buffer"].any() for kept in trainer.optimizer.state.values())
+
+
+def test_a_compiled_model_has_the_eager_loss_for_any_lengths():
+    recipe = tiny(rate=1e-6)
+    eager, compiled = (
+        Trainer(recipe, 2, GPU, precision="float32", compiled=flag) for flag in (False, True)
+    )
+    for lengths in ([40, 9, 30, 7], [40, 39, 40, 38]):
+        batch = random_batch(recipe, lengths, GPU)
+        torch.testing.assert_close(compiled.step(batch), eager.step(batch), rtol=1e-2, atol=0)
+    assert compiled.model.state_dict().keys() == eager.model.state_dict().keys()
+
+
+def test_synchronised_batchnorm_makes_two_ranks_equal_one_process(tmp_path):
+    result = torchrun("tests.training.two_ranks", tmp_path, "cuda")
+    assert result.returncode == 0, result.stderr
+    two_ranks.check(tmp_path, "cuda")

@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+from ccgr_data import UsageError
+from ccgr_data.training.recipes import Recipe
+
+SGD = ("sgd", 0.1, 5e-4, 240_000, (100_000, 140_000, 170_000))
+MINI_SGD = ("sgd", 0.1, 5e-4, 80_000, (30_000, 55_000, 65_000))
+ADAM = ("adam", 1e-4, 0, 320_000, (200_000,))
+
+
+@pytest.mark.parametrize(
+    ("model", "clip", "full", "mini"),
+    [
+        ("GaitBase", ((20, 40), False, 0), SGD, MINI_SGD),
+        ("DeepGaitV2", ((30, 30), True, 4), SGD, MINI_SGD),
+        ("GaitSet", ((30, 30), False, 0), ADAM, MINI_SGD),
+        ("GaitPart", ((30, 30), True, 10), ADAM, ADAM),
+        ("GaitGL", ((30, 30), True, 0), ADAM, ADAM),
+    ],
+)
+def test_defaults_are_the_authors(model, clip, full, mini):
+    for is_mini, expected in ((False, full), (True, mini)):
+        recipe = Recipe.paper(model, mini=is_mini)
+        assert (recipe.frames, recipe.ordered, recipe.slack) == clip
+        assert (recipe.optimizer, recipe.rate, recipe.decay, recipe.steps, recipe.drops) == expected
+        assert recipe.batch == (8, 16)
+        assert recipe.augment == (is_mini and model in ("GaitBase", "DeepGaitV2"))
+
+
+def test_dependent_values_follow_a_change_unless_given():
+    assert Recipe.paper(steps=240).drops == (100, 140, 170)
+    assert Recipe.paper(steps=240, drops=[7]).drops == (7,)
+    assert Recipe.paper(steps=1).rate_at(0) == 0.1
+    assert Recipe.paper(optimizer="adam").rate == 1e-4
+    assert Recipe.paper(optimizer="adam", rate=0.5).rate == 0.5
+    assert Recipe.paper("gaitgraph", optimizer="adam").rate == 0.01
+    assert Recipe.paper("gaitpart", ordered=False).slack == 0
+
+
+def test_the_rate_drops_tenfold():
+    recipe = Recipe.paper(steps=240)
+    rates = [recipe.rate_at(step) for step in (0, 99, 100, 140, 239)]
+    assert rates == pytest.approx([0.1, 0.1, 0.01, 0.001, 0.0001])
+
+
+def test_one_cycle_follows_torchs():
+    recipe = Recipe.paper("gaitgraph", steps=1000)
+    optimizer = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=1000)
+    for step in range(999):
+        assert recipe.rate_at(step) == pytest.approx(schedule.get_last_lr()[0], abs=1e-4)
+        optimizer.step()
+        schedule.step()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "gaitbse"}, "Choose from: gaitbase"),
+        ({"modality": "pose"}, "got gaitbase with pose"),
+        ({"model": "gaitgraph", "modality": "parsing"}, "gaitgraph takes pose"),
+        ({"modality": "rgb"}, "modality: .*got 'rgb'"),
+        ({"frames": (40, 20)}, "fewest to most"),
+        ({"batch": (1, 16)}, "batch: .*2; got 1"),
+        ({"steps": 0}, "steps: .*got 0"),
+        ({"rate": float("inf")}, "rate: "),
+        ({"widht": 0.5}, "widht: "),
+    ],
+)
+def test_a_bad_recipe_names_its_fault(changes, message):
+    with pytest.raises(UsageError, match=message):
+        Recipe.paper(**changes)
