@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from ccgr_data.catalog import VIEWS, WALKS, View, Walk, walk
 from ccgr_data.catalog.keys import CELLS, Codes
 from ccgr_data.errors import UsageError
+from ccgr_data.evaluation.doubts import RANKS
 from ccgr_data.evaluation.points import Points, Rows
 from ccgr_data.evaluation.screen import prepare, product_dtype
-from ccgr_data.evaluation.tile import RANKS, Cells, count_hits
+from ccgr_data.evaluation.tile import Cells, count_hits
 from ccgr_data.progress import progress
 from ccgr_data.ranks import Rank
 
@@ -23,7 +24,7 @@ NM1, NM2 = walk("NM1").number, walk("NM2").number
 #: The bytes of cells that are held while the others stream past.
 HELD_BYTES = 512 << 20
 #: The pairs in one tile: few enough for a CPU's cache, or enough to keep a GPU busy.
-TILE_PAIRS = {"cpu": 1 << 20, "cuda": 1 << 22}
+TILE_PAIRS = {"cpu": 1 << 20, "cuda": 6 << 20}
 _MOST_CELL_VALUES = 50_000_000
 
 
@@ -41,8 +42,9 @@ def check_grid(codes: Codes, values: int, *, easy: bool) -> None:
     if not ((walks[:, None] != walks[galleries]) & (views[:, None] != views[galleries])).any():
         rule = "Easy needs NM1 and another walk" if easy else "Hard needs two walks"
         raise UsageError(
-            f"{rule} in different views; got {len(set(walks))} walk(s) and {len(set(views))} view(s)"
-            f"{'' if NM1 in walks else ', without NM1'}. Embed more, or use retrieval."
+            f"{rule} in different views; got {len(set(walks))} walk(s)"
+            f"{'' if NM1 in walks else ' without NM1'} and {len(set(views))} view(s). "
+            "Embed more of the test split, or use retrieval."
         )
     if sizes.max() * values > _MOST_CELL_VALUES:
         raise UsageError(
@@ -70,13 +72,13 @@ def grid_hits(points: Points, rank: Rank, *, easy: bool) -> NDArray[np.int16]:
     with progress("Scoring", total, show=rank.rank == 0) as advance:
         for start in range(min(first), len(cells), held):
             stop = min(start + held, len(cells))
-            block = _read(points, members[start:stop], left=False)
+            block = _read(points, members[start:stop], left=True)
             for one in (one for one in mine if first[one] < stop):
-                cell = _read(points, [members[one]], left=True)
+                cell = _read(points, [members[one]], left=False)
                 for begin in range(max(start, first[one]), stop, tile):
                     end = min(begin + tile, stop)
-                    found = count_hits(points, cell, block.cut(begin - start, end - start))
-                    forth, back = found.transpose(0, 1).cpu().numpy()
+                    found = count_hits(points, block.cut(begin - start, end - start), cell)
+                    back, forth = found.transpose(0, 1).cpu().numpy()
                     hits[:, cells[one], cells[begin:end]] = forth
                     hits[:, cells[begin:end], cells[one]] = back
                     advance(end - begin)
@@ -105,16 +107,23 @@ def _read(points: Points, members: Sequence[Rows], *, left: bool) -> Cells:
 
 def grid_scores(hits: NDArray[Any], codes: Codes, *, easy: bool) -> dict[str, Any]:
     """The figures of a `GridReport`. NaN marks what there is no data for, and no mean counts it."""
-    sizes = np.bincount(codes % CELLS, minlength=CELLS)
-    walks, views = np.divmod(np.arange(CELLS), len(VIEWS))
-    galleries = (sizes > 0) & (walks == NM1 if easy else True)
-    scored = (sizes > 0)[:, None] & galleries & (views[:, None] != views)
-    accuracy = np.where(scored, 100.0 * hits / np.maximum(sizes, 1)[:, None], np.nan)
-    accuracy = accuracy.reshape(len(RANKS), len(WALKS), len(VIEWS), len(WALKS), len(VIEWS))
+    shape = len(WALKS), len(VIEWS)
+    sizes = np.bincount(codes % CELLS, minlength=CELLS).reshape(shape)
+    present = sizes > 0
+    galleries = present & (np.arange(len(WALKS))[:, None] == NM1) if easy else present
+    # (rank, probe walk, probe view, gallery walk, gallery view)
+    hits = hits.reshape(len(RANKS), *shape, *shape)
+    probes = np.maximum(sizes, 1)[..., None]
 
-    walk_pairs = _mean(accuracy, (2, 4))
+    # Over pairs of different views: all the pairs, less those of one view.
+    other_views = hits.sum(4) - np.einsum("rpvgv->rpvg", hits)
+    view_pair_count = np.outer(present.sum(1), galleries.sum(1)) - 1 * present @ galleries.T
+    totals = (100 * other_views / probes).sum(2)
+    walk_pairs = totals / np.where(view_pair_count, view_pair_count, np.nan)
     by_gallery = _mean(np.where(np.eye(len(WALKS)), np.nan, walk_pairs), 1)
-    view_pairs = accuracy[0, NM2, :, NM1]
+
+    scored = present[NM2, :, None] & present[NM1] & ~np.eye(len(VIEWS), dtype=bool)
+    view_pairs = np.where(scored, 100.0 * hits[0, NM2, :, NM1] / probes[NM2], np.nan)
     scores: dict[str, Any] = {
         "by_probe": _named(WALKS, walk_pairs[0, :, NM1]),
         "by_gallery": _named(WALKS, by_gallery[0]),
@@ -128,7 +137,7 @@ def grid_scores(hits: NDArray[Any], codes: Codes, *, easy: bool) -> dict[str, An
     return scores
 
 
-def _mean(values: Floats, axis: int | tuple[int, ...]) -> Floats:
+def _mean(values: Floats, axis: int) -> Floats:
     with np.errstate(invalid="ignore"):
         return np.nansum(values, axis) / np.isfinite(values).sum(axis)
 

@@ -78,15 +78,17 @@ def bounds(a: Screened, b: Screened) -> tuple[Tensor, Tensor]:
     """Lower and upper limits on the distance from every point of `a` to every point of `b`."""
     count, parts, channels = a.points.shape
     total = a.squares.new_zeros(count, len(b.points))
-    nearest = a.squares.new_empty(parts, count)
-    squares, roots = torch.empty_like(total, dtype=a.factors.dtype), torch.empty_like(total)
+    one, least = total.new_ones(()), a.factors.new_empty(parts, count)
+    squares, roots = torch.empty_like(total, dtype=least.dtype), torch.empty_like(total)
+    bits = torch.int16 if least.dtype == torch.bfloat16 else torch.int32
     for part in range(parts):
         torch.mm(a.factors[:, part], b.factors[:, part].T, out=squares)
-        total += roots.copy_(squares).sqrt_()
-        torch.amin(roots, 1, out=nearest[part])
+        # Positive floats sort as their bits do. On a CPU this, and rsqrt, are the faster ways.
+        torch.amin(squares.view(bits), 1, out=least[part].view(bits))
+        total.addcdiv_(one, roots.copy_(squares).rsqrt_())
 
     # 2E/√x, with each row's least x standing in for x, is itself a small matrix product.
-    weights = 2 * _summing_error(channels) * _MARGIN / nearest.T
+    weights = 2 * _summing_error(channels) * _MARGIN * least.T.float().rsqrt()
     own = (weights * a.squares).sum(1) + a.moved
     left = torch.column_stack([weights, own, torch.ones_like(own)])
     right = torch.column_stack([b.squares, torch.ones_like(b.moved), b.moved])

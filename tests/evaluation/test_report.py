@@ -1,0 +1,82 @@
+import csv
+import re
+from statistics import fmean
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ccgr_data import catalog, evaluate
+from ccgr_data.catalog.keys import CELLS
+from ccgr_data.evaluation import published
+from tests.evaluation.reference import make
+
+TEST = np.array([subject.id for subject in catalog.SUBJECTS if subject.split == "test"])
+
+
+@pytest.fixture(scope="module")
+def report():
+    return evaluate(*make())
+
+
+def shown(report, capsys):
+    report.show()
+    return re.sub(r" +", " ", capsys.readouterr().out)
+
+
+def test_a_subset_is_never_shown_beside_the_paper(report, capsys):
+    text = shown(report, capsys)
+    assert all(f"Table {number}" in text for number in (5, 6, 7))
+    assert f"average {fmean([report.by_probe['NM1'], report.by_probe['NM2']]):.1f}" in text
+    assert f"overhead {report.by_view['overhead']:.1f}" in text
+    assert "not comparable with the paper's: a subset with 9 of the 399" in text
+    assert "GaitBase" not in text
+
+
+def test_the_full_test_set_is_shown_beside_the_paper_unless_synthetic(report, capsys):
+    text = shown(report.model_copy(update={"caveat": None}), capsys)
+    assert f"BG {report.by_probe['BG']:.1f} 64.9 75.4 86.1" in text
+    assert "GaitBase, parsing 48.1 62.0 67.7 79.6" in text and "not comparable" not in text
+
+    text = shown(report.model_copy(update={"caveat": None, "synthetic": True}), capsys)
+    assert "the data is synthetic" in text and "GaitBase" not in text
+
+    mini = evaluate(*make(), one_probe=True).model_copy(update={"caveat": None})
+    assert "DeepGaitV2, parsing 50.43" in shown(mini, capsys)
+
+
+def test_what_counts_as_the_full_test_set():
+    everything = (TEST[:, None] * CELLS + np.arange(CELLS)).ravel()
+    full = everything[np.random.default_rng(0).random(len(everything)) < 0.91]
+    assert published.grid_caveat(full) is None
+    assert "398 of the 399" in published.grid_caveat(full[full // CELLS != 700])
+    assert "cells" in published.grid_caveat(full[full % CELLS != 5])
+    assert "only" in published.grid_caveat(full[::2])
+    assert "training split" in published.grid_caveat(np.append(full, CELLS))
+
+    mini = full[::33]
+    assert published.retrieval_caveat(mini, mini[:795]) is None
+    assert "Mini's has 795" in published.retrieval_caveat(mini, mini[:400])
+    assert "more than" in published.retrieval_caveat(full, mini[:795])
+
+
+def test_the_published_tables_agree_with_each_other():
+    assert list(published.BY_PROBE) == [walk.name for walk in catalog.WALKS]
+    easy = fmean(row[1] for walk, row in published.BY_PROBE.items() if walk != "NM1")
+    assert easy == pytest.approx(published.FULL["DeepGaitV2, silhouette"][1], abs=0.1)
+
+
+def test_save_writes_csv_and_pictures(report, tmp_path):
+    assert sorted(report.save(tmp_path)) == sorted(tmp_path.iterdir())
+    rows = list(csv.reader((tmp_path / "scores.csv").read_text().splitlines()))
+    assert ["by_probe", "BG", str(report.by_probe["BG"])] in rows
+    lines = (tmp_path / "walk_pairs.csv").read_text().splitlines()
+    assert {row["probe"]: float(row["NM1"]) for row in csv.DictReader(lines)} == report.by_probe
+    for name in ("walk_pairs.png", "view_pairs.png"):
+        with Image.open(tmp_path / name) as picture:
+            assert picture.format == "PNG"
+
+
+def test_save_without_matplotlib_writes_the_rest(report, tmp_path, monkeypatch):
+    monkeypatch.setattr("ccgr_data.evaluation.report.find_spec", lambda name: None)
+    assert {path.suffix for path in report.save(tmp_path)} == {".json", ".csv"}

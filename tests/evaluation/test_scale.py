@@ -1,0 +1,82 @@
+"""Real ranks, and real memory."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ccgr_data import evaluate
+from tests.evaluation.reference import make
+
+ROOT = Path(__file__).parents[2]
+
+ON_EACH_RANK = """
+import json, os, sys
+import torch.distributed as dist
+from ccgr_data import UsageError, evaluate
+from tests.evaluation.reference import make
+
+rank = int(os.environ["RANK"])
+reports = [evaluate(*make(), "easy")]  # joins the ranks itself; the rest use the caller's group
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/group", rank=rank, world_size=2)
+reports += [evaluate(*make(), protocol, one_probe=True) for protocol in ("hard", "retrieval")]
+reports[1].show()
+if rank == 1:
+    assert evaluate(*make(), distributed=False) == reports[1]
+try:
+    evaluate(*make(seed=rank))
+except UsageError as error:
+    with open(f"{sys.argv[1]}/{rank}.json", "w") as file:
+        json.dump([[report.to_dict() for report in reports], str(error)], file)
+dist.destroy_process_group()
+"""
+
+PEAK_MEMORY = """
+import resource
+import numpy as np
+from ccgr_data import catalog, evaluate
+from ccgr_data.evaluation import grid
+
+grid.HELD_BYTES = 16 << 20
+cells = [(walk.name, view.name) for walk in catalog.WALKS for view in catalog.VIEWS[:2]]
+keys = [f"{subject}/{walk}/{view}" for subject in range(601, 617) for walk, view in cells]
+embeddings = np.random.default_rng(0).random((len(keys), 1 << 15), np.float32)
+evaluate(embeddings[::27, :64], keys[::27], one_probe=True, device="cpu")
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+evaluate(embeddings, keys, "easy", device="cpu")
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / embeddings.nbytes)
+"""
+
+
+def run(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | loopback, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_ranks_share_the_work_and_get_the_same_report(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = ["--no-python", sys.executable, "-c", ON_EACH_RANK, tmp_path]
+    assert run("-m", "torch.distributed.run", *options, *script).count("Table 5") == 1
+
+    protocols = ("easy", "hard", "retrieval")
+    alone = [evaluate(*make(), protocol, one_probe=True).to_dict() for protocol in protocols]
+    for rank in (0, 1):
+        reports, error = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert reports == alone
+        assert "Every rank must pass the same" in error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+def test_memory_follows_the_tiles_and_not_the_embeddings():
+    assert float(run("-c", PEAK_MEMORY)) < 0.5
