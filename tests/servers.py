@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import urlopen
@@ -63,6 +65,18 @@ def s3_server(folder):
             yield endpoint
         finally:
             server.kill()
+
+
+@contextmanager
+def plain_http(folder):
+    """Python's own file server, which knows nothing of Range. Yields its URL."""
+    handler = partial(SimpleHTTPRequestHandler, directory=str(folder))
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 class Request(NamedTuple):

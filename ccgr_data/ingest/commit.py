@@ -1,10 +1,11 @@
 """Moving a store from one manifest to the next, so that a kill at any moment leaves a whole one."""
 
-import fnmatch
 import hashlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatch
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -14,7 +15,7 @@ from filelock import FileLock, Timeout
 from ccgr_data.catalog.keys import parse_key
 from ccgr_data.catalog.modalities import MODALITIES, Modality
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest.builder import JOURNAL, Outcome, read_receipt, shard_path
+from ccgr_data.ingest.builder import JOURNAL, Outcome, Receipt, read_receipt, shard_path
 from ccgr_data.store import Location, NoStoreError, Store
 from ccgr_data.store.index import ROW, Rows, encode_index, rows_of
 from ccgr_data.store.manifest import MANIFEST, Contents, Gap, Index, Manifest
@@ -51,7 +52,9 @@ def claimed(location: Location) -> Iterator[None]:
                 raise UsageError(f"Another ingest is writing to {location}.") from None
         elif JOURNAL not in present:
             location.write(f"{JOURNAL}/started", b"ccgr ingest keeps its receipts here.\n")
-        _settle(location)  # in case the last run was killed in the middle of it
+        if store := existing_store(location):
+            _settle(location, store.manifest)  # the last run may have been killed in the middle
+            _restore_indexes(store)
         yield
 
 
@@ -80,7 +83,11 @@ def commit(
     new = Manifest(**(dict(old or {}) | fields))
     if new != old:
         location.write(MANIFEST, new.to_bytes())
-        _settle(location)
+        _settle(location, new)
+    for modality, contents in new.modalities.items():
+        for name in location.sizes(modality).keys() - {contents.index.path}:
+            if name.endswith(".staged") or fnmatch(name, f"{modality}/index-*.parquet"):
+                location.remove(name)
 
 
 def _merge(
@@ -90,39 +97,54 @@ def _merge(
     shards = dict(store.shards.get(modality, {})) if store else {}
     stored = store.rows(modality) if store and shards else np.empty(0, ROW)
     rows = {subject: rows_of(stored, subject) for subject in shards}
-    reader = Reader(location)
-    for receipt in read_ahead(lambda s: read_receipt(reader, modality, s), changed, 16, 16):
+    for receipt in _receipts(location, modality, changed):
         if receipt is None:
             raise DataError(f"A new shard is not in {location}. Do all ranks see the same folder?")
         shards[receipt.shard.subject] = receipt.shard
         rows[receipt.shard.subject] = np.frombuffer(receipt.rows, ROW)
     merged = np.concatenate([rows[subject] for subject in sorted(shards)])
-    data = encode_index(merged)
-    sha256 = hashlib.sha256(data).hexdigest()
-    path = f"{modality}/index-{sha256[:16]}.parquet"  # a new name, so the old manifest's stays
-    location.write(path, data)
-    index = Index(path=path, size=len(data), sha256=sha256, checksum=zlib.crc32(data))
+    index, data = _index_file(modality, merged)
+    location.write(index.path, data)
     return Contents(index=index, shards=tuple(shards[s] for s in sorted(shards))), merged
 
 
-def _settle(location: Location) -> None:
-    """Give staged shards their usual names back, and delete what the manifest has let go of."""
-    if (store := existing_store(location)) is None:
-        return
-    modalities, spent = {}, []
-    for modality, contents in store.manifest.modalities.items():
+def _index_file(modality: Modality, rows: Rows) -> tuple[Index, bytes]:
+    data = encode_index(rows)
+    sha256 = hashlib.sha256(data).hexdigest()
+    path = f"{modality}/index-{sha256[:16]}.parquet"  # a new name, so the old manifest's stays
+    return Index(path=path, size=len(data), sha256=sha256, checksum=zlib.crc32(data)), data
+
+
+def _receipts(
+    location: Location, modality: Modality, subjects: Iterable[int]
+) -> Iterator[Receipt | None]:
+    return read_ahead(partial(read_receipt, Reader(location), modality), subjects, 16, 16)
+
+
+def _settle(location: Location, manifest: Manifest) -> None:
+    """Give the manifest's staged shards their usual names back."""
+    modalities = {}
+    for modality, contents in manifest.modalities.items():
         shards = []
         for shard in contents.shards:
-            if shard.path == shard_path(modality, shard.subject, staged=True):
-                spent.append(shard.path)
-                shard = shard.model_copy(update={"path": shard_path(modality, shard.subject)})
-                location.copy(spent[-1], shard.path)
-            shards.append(shard)
+            if (usual := shard_path(modality, shard.subject)) != shard.path:
+                location.copy(shard.path, usual)
+            shards.append(shard.model_copy(update={"path": usual}))
         modalities[modality] = Contents(index=contents.index, shards=tuple(shards))
-        indexes = fnmatch.filter(location.sizes(modality), f"{modality}/index-*.parquet")
-        spent += set(indexes) - {contents.index.path}
-    if modalities != store.manifest.modalities:
-        manifest = store.manifest.model_copy(update={"modalities": modalities})
-        location.write(MANIFEST, manifest.to_bytes())
-    for name in spent:
-        location.remove(name)
+    if modalities != manifest.modalities:
+        location.write(MANIFEST, manifest.model_copy(update={"modalities": modalities}).to_bytes())
+
+
+def _restore_indexes(store: Store) -> None:
+    """Write a deleted index again from the receipts."""
+    for modality, contents in store.manifest.modalities.items():
+        if store.location.size(contents.index.path) is None:
+            receipts = _receipts(store.location, modality, store.shards[modality])
+            rows = np.frombuffer(b"".join(receipt.rows for receipt in receipts if receipt), ROW)
+            index, data = _index_file(modality, rows)
+            if index != contents.index:
+                raise DataError(
+                    f"{store.location}/{contents.index.path} is missing and cannot be restored. "
+                    "Ingest into a new root."
+                )
+            store.location.write(index.path, data)

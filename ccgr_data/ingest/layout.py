@@ -41,7 +41,7 @@ def identify(parts: Sequence[str]) -> tuple[Modality, int] | None:
 
     Data that cannot be placed raises DataError: it is never skipped or guessed.
     """
-    subject, walk, view, name = ("", "", "", *parts)[-4:]
+    subject, walk, view, name = ("", "", "", "", *parts)[-4:]
     stem, _, ending = name.lower().rpartition(".")
     tags = set(_TAG.findall(stem))
     if ending not in ("pkl", "pickle", "avi") or "ratio" in tags:

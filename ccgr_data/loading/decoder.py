@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ccgr_data.catalog import Modality
 from ccgr_data.catalog.hashing import Hashes
+from ccgr_data.catalog.modalities import joints_of
 from ccgr_data.loading import transforms
 from ccgr_data.loading.collate import Batch, Sample, check_frame_size, collate
 from ccgr_data.loading.delivery import IMAGES, Delivery
@@ -97,7 +98,7 @@ class Decoder:
     ) -> Iterator[Array]:
         view: Callable[[Array], Array] = np.asarray
         if modality == "pose":
-            view = _joints
+            view = joints_of
         elif modality != "rgb" and self.crop:
             view = transforms.crop
         codes = self.subset.codes[fetched.numbers].tolist()
@@ -110,8 +111,3 @@ class Decoder:
                 stop_if_abandoned()  # a batch of video takes seconds
                 clip = strip_and_resize(clip, self.rgb_size) if self.rgb_size else clip
             yield clip
-
-
-def _joints(pose: Array) -> Array:
-    """(T, 17, 3), without the download's five box columns."""
-    return pose.reshape(len(pose), -1)[:, -51:].reshape(-1, 17, 3)

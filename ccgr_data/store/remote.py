@@ -69,7 +69,7 @@ class Remote:
         path, size = self._location.path(name), stop - start
         attempt = refusals = 0
         while True:
-            signed = self._signed if exact else None
+            signed = self._signed if exact and refusals < 2 else None
             silence = min(patience.silence * 2**attempt, patience.longest)
             try:
                 async with self._slots:
@@ -92,9 +92,12 @@ class Remote:
                 kind = "" if isinstance(error, TransferError) else f"{type(error).__name__} "
                 cause = kind + without_secrets(error)
                 refusals += isinstance(error, RefusedError)
-            if signed and refusals >= 2 and not signed.has_worked:
-                # Requester-pays, a private CA, a proxy or a bucket policy: botocore handles those.
-                self._signed, attempt = None, 0
+            if signed and refusals == 2:
+                # A new signature did not help. botocore knows requester-pays, private CAs and
+                # proxies, and if it fails too it can say why.
+                if not signed.has_worked:
+                    self._signed = None
+                attempt = 0
                 continue
             attempt += 1
             # s3fs retries by itself, and the two counts would multiply.

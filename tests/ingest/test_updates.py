@@ -1,0 +1,191 @@
+"""Running ingest again: after a kill, after a change, with more sources, on several ranks."""
+
+import itertools
+import json
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+from filelock import FileLock
+
+from ccgr_data import CCGR, DataError, UsageError
+from ccgr_data.ingest import ingest
+from ccgr_data.store import Location
+from ccgr_data.verify import verify
+from tests import processes, servers, trees
+from tests.trees import array_for, put, store_files, write_tree
+
+KEYS = trees.KEYS[::7]
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*.*") if path.is_file()}
+
+
+def test_the_source_is_not_changed_and_a_second_run_writes_nothing(tmp_path):
+    source, root = write_tree(tmp_path / "tree", KEYS), Location(tmp_path / "store")
+    before = stamps(source)
+    first = ingest([source], root)
+    written = stamps(root.folder)
+    second = ingest([source], root)
+    assert (second.changed, second.unchanged) == (0, first.changed)
+    assert (stamps(source), stamps(root.folder)) == (before, written)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_changed_file_is_noticed(tmp_path, request, remote):
+    url, options = tmp_path / "store", None
+    if remote:
+        url = f"s3://{servers.BUCKET}/changed"
+        options = {"endpoint_url": request.getfixturevalue("s3_server")}
+    source = write_tree(tmp_path / "tree", KEYS, ["silhouette"])
+    ingest([source], Location(url, options))
+    time.sleep(0.02)
+    put(source, KEYS[0], "silhouette", changed := 255 - array_for(KEYS[0], "silhouette"))
+    assert ingest([source], Location(url, options)).changed == 1
+    np.testing.assert_array_equal(CCGR(url, storage_options=options)[0]["silhouette"], changed)
+    ingest([source], Location(tmp_path / "fresh"))
+    listed = Location(url, options).sizes("silhouette")
+    assert listed == Location(tmp_path / "fresh").sizes("silhouette")
+    assert verify(url, storage_options=options).ok
+
+
+def test_sources_add_up_and_nothing_is_lost(tmp_path, root):
+    pieces = [
+        (trees.KEYS[::2], ["pose", "silhouette"]),
+        (trees.KEYS[:30], ["parsing"]),
+        (trees.KEYS[1::2], ["silhouette", "pose"]),
+        (trees.KEYS[30:], ["parsing"]),
+    ]
+    for number, (keys, modalities) in enumerate(pieces):
+        ingest([write_tree(tmp_path / f"part{number}", keys, modalities)], Location(tmp_path / "s"))
+        shutil.rmtree(tmp_path / "s/.ingest")  # as when a store is copied without hidden files
+    ingest([], Location(tmp_path / "s"), people=trees.PEOPLE)
+    assert store_files(tmp_path / "s") == store_files(root)
+
+
+def test_a_file_that_turns_bad_leaves_the_stored_sequence(tmp_path):
+    source, root = write_tree(tmp_path / "tree", KEYS), Location(tmp_path / "store")
+    ingest([source], root)
+    before = store_files(root.folder)
+    put(source, KEYS[0], "pose", b"")
+    assert len(ingest([source], root).faults) == 1
+    assert store_files(root.folder) == before
+
+
+@pytest.mark.parametrize("lost", ["parsing/0001.tar", "parsing/index-*"])
+def test_a_deleted_file_is_restored(tmp_path, lost):
+    source, root = write_tree(tmp_path / "tree", KEYS), Location(tmp_path / "store")
+    ingest([source], root)
+    before = store_files(root.folder)
+    next(root.folder.glob(lost)).unlink()
+    ingest([source], root)
+    assert store_files(root.folder) == before
+
+
+class KilledError(BaseException):
+    pass
+
+
+def test_stopping_before_any_write_leaves_a_whole_store_and_the_next_run_finishes(
+    tmp_path, monkeypatch
+):
+    old_keys, new_keys = trees.KEYS[:2], [*trees.KEYS[:3], trees.KEYS[-1]]
+    ingest([write_tree(tmp_path / "old", old_keys, ["pose"])], Location(tmp_path / "before"))
+    source = write_tree(tmp_path / "new", new_keys, ["pose"])
+    ingest([source], Location(tmp_path / "after"))
+    for allowed in itertools.count():
+        root = Location(shutil.copytree(tmp_path / "before", tmp_path / f"store{allowed}"))
+        writes = itertools.count()
+
+        def dying(method, allowed=allowed, writes=writes):
+            def write(*arguments):
+                if next(writes) >= allowed:
+                    raise KilledError
+                return method(*arguments)
+
+            return write
+
+        with monkeypatch.context() as patch:
+            for name in ("writing", "remove", "move"):
+                patch.setattr(Location, name, dying(getattr(Location, name)))
+            try:
+                ingest([source], root)
+                break
+            except KilledError:
+                pass
+        keys = [sample["key"] for sample in CCGR(root.folder, modality="pose", split="all")]
+        assert keys in (old_keys, new_keys)
+        ingest([source], root)
+        assert store_files(root.folder) == store_files(tmp_path / "after")
+    assert allowed >= 8
+
+
+def test_a_killed_process_is_carried_on_from(tmp_path):
+    keys = [f"{subject:04d}/BG/L1-000" for subject in range(1, 600)]
+    source, store = write_tree(tmp_path / "tree", keys, ["silhouette"]), tmp_path / "store"
+    process = processes.start("-m", "ccgr_data", "ingest", source, "--to", store)
+    while not (store / ".ingest/silhouette/0005.json").exists():
+        assert process.poll() is None
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    done = (store / "silhouette/0005.tar").stat().st_mtime_ns
+    ingest([source], Location(store))
+    assert (store / "silhouette/0005.tar").stat().st_mtime_ns == done
+    assert CCGR(store).table["key"].to_pylist() == keys
+    assert not list(store.rglob("*.partial"))
+
+
+def test_ranks_share_the_subjects(tmp_path, tree, root):
+    processes.ranks(2, "-m", "ccgr_data", "ingest", tree, "--to", tmp_path / "store")
+    ingest([], Location(tmp_path / "store"), people=trees.PEOPLE)
+    assert store_files(tmp_path / "store") == store_files(root)
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "manifest.json"])
+def test_nothing_is_written_into_someone_elses_folder(tmp_path, tree, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises((UsageError, DataError), match=r"not .* store"):
+        ingest([tree], Location(tmp_path))
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_the_store_cannot_be_inside_the_source(tree):
+    with pytest.raises(UsageError, match="inside the source"):
+        ingest([tree], Location(tree / "store"))
+
+
+def test_two_runs_cannot_write_at_once(tmp_path, tree):
+    (tmp_path / ".ingest").mkdir()
+    with FileLock(tmp_path / ".ingest/lock"), pytest.raises(UsageError, match="Another ingest"):
+        ingest([tree], Location(tmp_path))
+
+
+def test_synthetic_and_real_never_mix(tmp_path, tree):
+    made_up = write_tree(tmp_path / "tree", KEYS)
+    (made_up / "SYNTHETIC.txt").touch()
+    ingest([made_up], Location(tmp_path / "store"))
+    assert CCGR(tmp_path / "store").synthetic
+    with pytest.raises(UsageError, match="Synthetic and real"):
+        ingest([tree], Location(tmp_path / "store"))
+
+
+def test_tables_and_partitions_can_be_added_later(ccgr, tmp_path, tree, monkeypatch):
+    monkeypatch.setenv("CCGR_ROOT", str(tmp_path / "store"))
+    assert ccgr("ingest", tree).code == 0
+    with pytest.raises(UsageError, match="--demographics"):
+        CCGR(gender="female")
+    (tmp_path / "people.csv").write_text("id;age;gender\n002;31;F\n")
+    (tmp_path / "mini.json").write_text(json.dumps({"GALLERY_SET": ["601-BGCR1-over.avi"]}))
+    options = ["--demographics", tmp_path / "people.csv", "--partition", tmp_path / "mini.json"]
+    assert ccgr("ingest", *options).code == 0
+    ds = CCGR(gender="female")
+    assert (ds.subjects, ds.gallery) == ((2,), ("0601/BG-TC/overhead",))
+
+
+def test_a_partition_with_another_split_is_refused(ccgr, tmp_path, tree):
+    (tmp_path / "mine.json").write_text(json.dumps({"TRAIN_SET": ["1", "700"]}))
+    result = ccgr("ingest", tree, "--to", tmp_path / "s", "--partition", tmp_path / "mine.json")
+    assert (result.code, "subject 700 in train" in result.err) == (2, True)

@@ -1,0 +1,98 @@
+import io
+import sys
+import tarfile
+
+import av
+import numpy as np
+import pytest
+
+from ccgr_data import CCGR, DataError, Frames, UsageError
+from ccgr_data.ingest import ingest
+from ccgr_data.store import Location, video
+from ccgr_data.verify import verify
+from tests import trees
+
+VIDEO_KEY, PICKLE_KEY = trees.KEYS[:2]
+
+
+def person_on_black(frames=12):
+    """Frame n has a block of grey 40 + 10 n, which widens."""
+    clip = np.zeros((frames, 3, 48, 32), np.uint8)
+    for number, frame in enumerate(clip):
+        frame[:, 8:40, 4 : 12 + number] = 40 + 10 * number
+    return clip
+
+
+def avi(clip):
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", "avi") as file:
+        stream = file.add_stream("ffv1", 25)  # lossless
+        stream.height, stream.width, stream.pix_fmt = *clip.shape[2:], "bgr0"
+        for frame in clip:
+            image = np.ascontiguousarray(frame.transpose(1, 2, 0))
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
+        file.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def put_video(folder, data):
+    path = trees.put(folder, VIDEO_KEY, "rgb", data)
+    path.rename(path.with_suffix(".avi"))
+
+
+@pytest.fixture
+def store(tmp_path):
+    put_video(tmp_path / "tree", avi(person_on_black()))
+    trees.put(tmp_path / "tree", PICKLE_KEY, "rgb", person_on_black()[..., :30])
+    ingest([tmp_path / "tree"], Location(tmp_path / "store"))
+    return tmp_path / "store"
+
+
+def test_video_is_stored_as_it_is_and_decoded(store, tmp_path):
+    with tarfile.open(store / "rgb/0001.tar") as tar:
+        stored = tar.extractfile(f"{VIDEO_KEY}.rgb.avi").read()
+    assert stored == next((tmp_path / "tree").rglob("*.avi/*.avi")).read_bytes()
+    np.testing.assert_array_equal(CCGR(store, modality="rgb")[0]["rgb"], person_on_black())
+    assert verify(store).ok
+
+
+def test_decoding_stops_at_the_clips_last_frame(store, monkeypatch):
+    decoded, frames = [], video._frames
+    monkeypatch.setattr(video, "_frames", lambda m: (decoded.append(f) or f for f in frames(m)))
+    ds = CCGR(store, modality="rgb", frames=Frames(3, ordered=True))
+    for epoch in range(4):
+        ds.set_epoch(epoch)
+        decoded.clear()
+        last = (int(ds[0]["rgb"][-1].max()) - 40) // 10
+        assert len(decoded) == last + 1
+
+
+def test_rgb_size_strips_the_padding_of_each_frame(store):
+    [batch] = CCGR(store, modality="rgb", rgb_size=(16, 8)).batches(2)
+    greys = (40 + 10 * np.arange(12))[:, None, None, None]
+    np.testing.assert_array_equal(batch["rgb"], np.broadcast_to(greys, (2, 12, 3, 16, 8)))
+
+
+def test_frames_of_different_sizes_cannot_share_a_batch(store):
+    with pytest.raises(UsageError, match=f"{PICKLE_KEY} has rgb frames of .* Set rgb_size"):
+        list(CCGR(store, modality="rgb").batches(2))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-300], "cut short"),
+        (lambda data: b"#EXTM3U\n", "not an AVI"),
+        (lambda data: data[:12] + bytes(len(data)), "not a valid AVI"),
+    ],
+)
+def test_a_bad_video_is_named(damage, cause):
+    with pytest.raises(DataError, match=cause):
+        video.count_frames(damage(avi(person_on_black())))
+
+
+def test_without_pyav_the_error_gives_the_install_command(store, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert CCGR(store, modality="rgb")[PICKLE_KEY]["rgb"].shape == (12, 3, 48, 30)
+    with pytest.raises(UsageError, match=r"pip install .*\[rgb\]"):
+        CCGR(store, modality="rgb")[VIDEO_KEY]

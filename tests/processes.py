@@ -1,0 +1,44 @@
+"""Running real processes and real ranks from tests."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.servers import free_port
+
+REPOSITORY = Path(__file__).parent.parent
+
+
+def start(*arguments, env=None, **options):
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"} | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def finish(process):
+    """Wait for success, and return stdout."""
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    return out
+
+
+def python(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def ranks(count, *arguments):
+    """One process a rank, with the variables that torchrun sets. Returns each one's stdout."""
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": str(count),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    started = [start(*arguments, env=shared | {"RANK": str(rank)}) for rank in range(count)]
+    return [finish(process) for process in started]

@@ -1,0 +1,122 @@
+"""The store as other programs see it, and as damaged or hostile files present it."""
+
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ccgr_data import CCGR, DataError
+from ccgr_data.store import Location, Store
+from ccgr_data.store.codec import decode_array, encode_array
+from ccgr_data.store.index import decode_index, encode_index
+from ccgr_data.store.manifest import parse_manifest
+from ccgr_data.verify import verify
+from tests import trees
+from tests.fuzzing import mutations
+
+FORMAT_1 = Path(__file__).parent / "format-1"
+
+
+def test_shards_and_index_are_readable_without_this_package(root):
+    [index] = (root / "parsing").glob("*.parquet")
+    rows = pq.read_table(index).to_pylist()
+    assert [f"{r['subject']:04d}/{r['walk']}/{r['view']}" for r in rows] == trees.KEYS
+    with tarfile.open(root / "parsing/0001.tar") as tar:
+        about, member = tar.getmembers()[:2]
+        assert (about.name, member.name) == (
+            "0001/BG/L1-000.json",
+            "0001/BG/L1-000.parsing.npy.zst",
+        )
+        assert (member.offset_data, member.size) == (rows[0]["offset"], rows[0]["size"])
+        array = np.load(io.BytesIO(zstandard.decompress(tar.extractfile(member).read())))
+        assert json.load(tar.extractfile(about))["frames"] == len(array)
+    np.testing.assert_array_equal(array, trees.array_for(trees.KEYS[0], "parsing"))
+
+
+def test_a_store_of_format_1_opens_whole():
+    """Never regenerate this store: it stands for what users have written."""
+    assert verify(FORMAT_1).ok
+    ds = CCGR(FORMAT_1, modality=["silhouette", "parsing", "pose", "rgb"], split="all")
+    assert ds.table["key"].to_pylist() == ["0001/BG/L1-090", "0001/NM2/overhead", "0601/CL/L4-045"]
+    assert (ds.synthetic, ds.gallery, ds[0]["age"]) == (True, ("0601/CL/L4-045",), 12)
+    for sample in ds:
+        first = sample["subject"] % 100 + len(sample["walk"])
+        for modality in ("silhouette", "parsing", "rgb"):
+            values = sample[modality].flatten().tolist()
+            assert values == [(first + n) % 256 for n in range(len(values))]
+        assert sample["pose"][1, 0].tolist() == [first + 61, first + 62, first + 63]
+
+
+def manifest_with(root, change):
+    document = json.loads((root / "manifest.json").read_text())
+    change(document)
+    return json.dumps(document).encode()
+
+
+def test_a_newer_format_is_refused_by_name(root):
+    with pytest.raises(DataError, match=r"format version 2.*Upgrade"):
+        parse_manifest(manifest_with(root, lambda m: m.update(version=2, new=1)), "here")
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["../x.tar", "/etc/passwd", "pose/../../x", "pose/..", "s3://b/k", "pose\\..\\x", "pose/a\n"],
+)
+def test_a_manifest_cannot_point_outside_its_root(root, path):
+    data = manifest_with(root, lambda m: m["modalities"]["pose"]["shards"][0].update(path=path))
+    with pytest.raises(DataError, match=r"damaged at modalities\.pose\.shards\.0\.path"):
+        parse_manifest(data, "here")
+
+
+@settings(max_examples=500)
+@given(st.data())
+def test_a_damaged_manifest_gives_our_own_error(data):
+    damaged = data.draw(mutations((FORMAT_1 / "manifest.json").read_bytes()))
+    try:
+        assert parse_manifest(damaged, "here").version == 1
+    except DataError as error:
+        assert str(error).startswith("here ")
+
+
+@settings(max_examples=1000)
+@given(st.data())
+def test_a_damaged_index_gives_our_own_error(data):
+    contents = Store(Location(FORMAT_1)).contents("pose")
+    damaged = data.draw(mutations((FORMAT_1 / contents.index.path).read_bytes()))
+    try:
+        assert len(decode_index(damaged, contents, "here")) == 3
+    except DataError as error:
+        assert str(error).startswith("The index here is damaged")
+
+
+@pytest.mark.parametrize(
+    ("column", "value"), [("frames", 10_001), ("size", 2**30 + 1), ("offset", 10**7), ("code", 0)]
+)
+def test_an_index_that_claims_too_much_is_refused(root, column, value):
+    store = Store(Location(root))
+    rows = store.rows("pose")
+    rows[column][3] = value
+    with pytest.raises(DataError, match="damaged"):
+        decode_index(encode_index(rows), store.contents("pose"), "here")
+
+
+def test_a_member_that_claims_too_much_is_refused_before_it_is_decoded():
+    header = b"\x28\xb5\x2f\xfd\xe0" + (2**40).to_bytes(8, "little")
+    with pytest.raises(DataError, match="claims 1,099,511,627,776 bytes"):
+        decode_array("silhouette", header + bytes(16))
+
+
+@settings(max_examples=500)
+@given(mutations(zstandard.decompress(encode_array(np.ones((2, 4, 4), np.uint8)))))
+def test_a_damaged_member_gives_our_own_error(npy):
+    try:
+        assert decode_array("parsing", zstandard.compress(npy)).dtype == np.uint8
+    except DataError as error:
+        assert str(error).startswith(("is ", "has ", "holds ", "claims "))

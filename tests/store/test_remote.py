@@ -1,0 +1,149 @@
+"""Reading from a real S3 server, through a proxy that counts and breaks requests."""
+
+import itertools
+import logging
+import random
+import threading
+import traceback
+
+import fsspec
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader
+
+from ccgr_data import CCGR, DataError
+from ccgr_data.store import Location, Store, remote
+from ccgr_data.verify import verify
+from tests import servers, trees
+from tests.loading.checks import digests, take
+
+
+@pytest.fixture
+def open_s3(s3_root, proxy):
+    def make(**arguments):
+        return CCGR(s3_root, **({"storage_options": proxy.options, "cache": False} | arguments))
+
+    return make
+
+
+@pytest.mark.parametrize("modality", ["silhouette", "parsing"])
+def test_every_selected_sequence_comes_back_bit_for_bit(open_s3, modality):
+    samples = list(open_s3(modality=modality, covariates=["BG", "CL"]))
+    keys = [key for key in trees.TRAIN_KEYS if key.split("/")[1] in ("BG", "CL")]
+    assert [sample["key"] for sample in samples] == keys
+    for sample in samples:
+        np.testing.assert_array_equal(sample[modality], trees.array_for(sample["key"], modality))
+
+
+def test_the_store_is_the_same_as_a_local_one_and_verifies(s3_root, s3_server, root):
+    options = {"endpoint_url": s3_server}
+    assert Store(Location(s3_root, options)).manifest == Store(Location(root)).manifest
+    assert verify(s3_root, storage_options=options).ok
+
+
+@pytest.mark.parametrize(
+    "read",
+    [list, lambda ds: list(ds.batches(3)), lambda ds: list(DataLoader(ds, None, num_workers=2))],
+)
+def test_a_filter_reads_only_its_own_bytes_in_one_request_a_run(open_s3, proxy, root, read):
+    ds = open_s3(covariates=["BG", "NM"])
+    read(ds)
+    runs = set(zip(*ds.table.select(["subject", "covariate"]).to_pydict().values(), strict=True))
+    assert len(runs) >= len(proxy.shard_requests) > 0
+    assert all(request.signed_url for request in proxy.shard_requests)
+    rows = Store(Location(root)).rows("silhouette")
+    for key, offset in zip(trees.KEYS, rows["offset"], strict=True):
+        hits = sum(
+            request.path.endswith(f"{key[:4]}.tar") and 0 <= offset - request.start < request.size
+            for request in proxy.shard_requests
+        )
+        assert hits == (key in ds)
+
+
+def test_identity_batches_are_the_same_from_any_root(open_s3, root):
+    local = take(CCGR(root, frames=4).identity_batches(3, 4), 5)
+    assert take(open_s3(frames=4).identity_batches(3, 4), 5) == local
+
+
+@pytest.mark.parametrize("fault", servers.FAULTS)
+def test_passing_faults_change_nothing(open_s3, proxy, root, fault):
+    chance, struck = random.Random(0), set()
+
+    def once_for_a_range(request):
+        if request not in struck and chance.random() < 0.3:
+            struck.add(request)
+            return fault
+        return None
+
+    proxy.fault = once_for_a_range
+    assert digests(open_s3(shuffle=True).batches(8)) == digests(CCGR(root, shuffle=True).batches(8))
+    assert struck
+
+
+@pytest.mark.parametrize("fault", servers.FAULTS)
+def test_lasting_faults_name_the_shard_and_key_and_no_secret(open_s3, proxy, caplog, fault):
+    remote.patience.silence, remote.patience.longest = 0.2, 0.2
+    caplog.set_level(logging.INFO)
+    ds = open_s3()
+    ds[0]
+    proxy.fault = lambda request: fault
+    with pytest.raises(
+        DataError, match=r"0002/CL/L1-090 from s3://.*silhouette/0002\.tar"
+    ) as caught:
+        ds["0002/CL/L1-090"]
+    assert len(proxy.shard_requests) <= 2 + 2 * remote.patience.attempts
+    error = caught.value
+    shown = "".join(traceback.format_exception(error)) + repr(error.__context__) + caplog.text
+    assert not any(secret in shown for secret in ("Signature", "dummy-"))
+
+
+def test_a_bucket_that_refuses_signed_urls_is_read_through_botocore(open_s3, proxy, root):
+    proxy.fault = lambda request: "expired" if request.signed_url else None
+    assert digests(open_s3()) == digests(CCGR(root))
+
+
+def test_workers_forked_after_the_parent_has_read(open_s3):
+    ds = open_s3()
+    expected = sorted(digests(ds))
+    assert sorted(digests(DataLoader(ds, None, num_workers=2, timeout=60))) == expected
+    assert sorted(digests(ds)) == expected  # and the parent's connections still work
+
+
+def test_leaving_during_a_stall_leaves_no_threads(open_s3, proxy):
+    remote.patience.silence = 600
+    remote.patience.longest = 600
+    ds = open_s3()
+    ds[0]
+    before = set(threading.enumerate())
+    proxy.fault = lambda request: None if request.path.endswith("0001.tar") else "stall"
+    assert next(iter(ds.batches(20)))["key"] == trees.KEYS[:20]
+    assert set(threading.enumerate()) <= before
+
+
+def test_read_ahead_is_bounded(open_s3, proxy):
+    batches = iter(open_s3().identity_batches(1, 1, threads=2))
+    list(itertools.islice(batches, 3))
+    threading.Event().wait(0.5)
+    assert 3 < len(proxy.shard_requests) <= 10
+
+
+def test_any_other_filesystem(root):
+    fsspec.filesystem("memory").put(str(root), "/store", recursive=True)
+    assert digests(CCGR("memory://store", cache=False)) == digests(CCGR(root))
+
+
+def test_a_server_that_ignores_ranges_is_named(root):
+    with servers.plain_http(root) as url:
+        secret_url = url.replace("://", "://me:hunter2@")
+        ds = CCGR(secret_url, cache=False)
+        with pytest.raises(DataError, match="ignores Range") as caught:
+            ds[0]
+    assert "hunter2" not in f"{caught.value} {ds!r} {ds.root} {ds.state_dict()}"
+
+
+def test_a_missing_store_is_never_a_success(ccgr, s3_server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server)
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+    for url in (f"s3://{servers.BUCKET}/nothing", "s3://no-bucket/nothing"):
+        result = ccgr("verify", url, "--quick")
+        assert (result.code, "There is no store" in result.err) == (1, True)
