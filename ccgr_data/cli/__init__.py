@@ -6,7 +6,6 @@ Each command's file imports what it needs inside its function, so that `ccgr --h
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
@@ -24,12 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for _name in _COMMANDS:
-    if find_spec(f"{__name__}.{_name}"):
-        app.command(_name)(import_module(f"{__name__}.{_name}").command)
-
-
-@app.callback()
-def _group() -> None: ...
+    app.command(_name)(import_module(f"{__name__}.{_name}").command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

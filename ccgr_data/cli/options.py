@@ -42,7 +42,7 @@ def with_filters(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        given = {name: ",".join(arguments.pop(name) or ()) for name in _FILTERS}
+        given = {name: ",".join(arguments.pop(name, None) or ()) for name in _FILTERS}
         filters = {name: text.replace(",", " ").split() for name, text in given.items() if text}
         command(filters=filters, **arguments)
 
