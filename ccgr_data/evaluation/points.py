@@ -83,7 +83,7 @@ class Points:
         self.centre = sample.sort(0).values[len(sample) // 2].clone()
         self.parts, self.channels = self.centre.shape
         # Unit vectors are rounded, so parallel embeddings may end up a few ulps apart.
-        self._floor = 2.0**-40 if cosine else 8 * UNDERFLOW * self.parts
+        self._floor = 2.0**-47 * float(sample[0].norm()) if cosine else 8 * UNDERFLOW * self.parts
 
     def read(self, numbers: Rows) -> Tensor:
         """(points, parts, channels), on the device."""

@@ -68,7 +68,8 @@ def view_table(by_view: Scores) -> Table:
 
 
 def full_comparison(headline: Scores) -> Table:
-    table = _table("Beside the published results", ["model"], GRID_FIGURES.values())
+    headers = [label.replace(" ", "\n") for label in GRID_FIGURES.values()]
+    table = _table("Beside the published results", ["model"], headers)
     table.add_row(_YOURS, *_percents(map(headline.get, GRID_FIGURES)), style="bold")
     for model, figures in published.FULL.items():
         table.add_row(model, *_percents(figures))

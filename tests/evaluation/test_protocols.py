@@ -92,6 +92,12 @@ def test_identical_embeddings_score_nothing(metric, value):
     assert evaluate(embeddings, keys, metric=metric, one_probe=True).rank10 == 0
 
 
+def test_parallel_embeddings_are_all_tied_under_cosine():
+    embeddings, keys = make(fill=1, shape=(256, 16), dtype=np.float64)
+    parallel = embeddings[0] * np.exp(embeddings[:, :1])
+    assert evaluate(parallel, keys, metric="cosine").rank5_hard == 0
+
+
 def test_cosine_is_one_minus_the_cosine_of_each_part():
     x = torch.from_numpy(make(dtype=np.float64)[0])
     usual = (1 - torch.cosine_similarity(x[:, None], x[None], dim=2)).mean(2)
