@@ -16,17 +16,20 @@ def progress(
 ) -> Iterator[Callable[[float], None]]:
     """A bar with the time left. Yields a function that advances it, from any thread.
 
-    In a log file, where no bar can be drawn, it writes a line at each tenth of a slow job.
+    In a log file, where no bar can be drawn, it writes a line now and then instead.
     """
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     with Progress(*columns, console=stderr, disable=not (show and stderr.is_terminal)) as bar:
         bar.add_task(title, total=total)
         task = bar.tasks[0]
+        next_line = 10.0
 
         def advance(amount: float) -> None:
-            tenth = task.percentage // 10
+            nonlocal next_line
             bar.advance(task.id, amount)
-            if show and bar.disable and task.percentage // 10 > tenth and (task.elapsed or 0) > 2:
-                stderr.print(f"{title}: {task.percentage:.0f}%, {task.time_remaining or 0} s left")
+            if show and bar.disable and (elapsed := task.elapsed or 0) > next_line:
+                next_line = elapsed + max(10, elapsed / 10)
+                left = f"{task.percentage:.0f}%, {task.time_remaining or 0} s left"
+                stderr.print(f"{title}: {left if total else f'{task.completed:,.0f} so far'}")
 
         yield advance

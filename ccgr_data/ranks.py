@@ -5,9 +5,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+
+# Ranks may finish their shares hours apart; torchrun ends the job when one dies.
+_PATIENCE = timedelta(days=1)
+_joins = count()
 
 
 class Rank(NamedTuple):
@@ -45,12 +51,28 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
         return
     import torch.distributed as dist
 
-    # Ranks may finish their shares hours apart; torchrun ends the job when one dies.
-    dist.init_process_group(backend, timeout=timedelta(days=1))
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    dist.init_process_group(
+        backend,
+        # Under its own prefix, or it would read the addresses that an earlier group left.
+        store=dist.PrefixStore(f"ccgr/{restart}/{next(_joins)}", _meeting_point()),
+        rank=rank.rank,
+        world_size=rank.world_size,
+        timeout=_PATIENCE,
+    )
     try:
         yield rank
     finally:
         dist.destroy_process_group()
+
+
+@cache  # kept for good: rank 0 may be its server
+def _meeting_point() -> Any:
+    import torch.distributed as dist
+
+    store, _, _ = next(dist.rendezvous("env://"))
+    store.set_timeout(_PATIENCE)
+    return store
 
 
 def gather(value: T) -> list[T]:

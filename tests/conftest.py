@@ -1,6 +1,7 @@
 """Fixtures for every test. Tests reach loopback only, and never the user's own folders."""
 
 import os
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -37,6 +38,7 @@ def environment(tmp_path_factory):
                 patch.delenv(name)
         for name, value in servers.ENVIRONMENT.items():
             patch.setenv(name, value)
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         patch.setenv("CCGR_CACHE", str(shared / "cache"))
         patch.setenv("CCGR_ROOT", str(base / "default-root"))
         yield

@@ -38,7 +38,12 @@ def ranks(count, *arguments):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(count),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     started = [start(*arguments, env=shared | {"RANK": str(rank)}) for rank in range(count)]
     return [finish(process) for process in started]
+
+
+def torchrun(count, *arguments, **options):
+    where = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", count, *where]
+    return python(*launcher, *arguments, **options)

@@ -139,7 +139,7 @@ def test_a_killed_process_is_carried_on_from(tmp_path):
 
 
 def test_ranks_share_the_subjects(tmp_path, tree, root):
-    processes.ranks(2, "-m", "ccgr_data", "ingest", tree, "--to", tmp_path / "store")
+    processes.torchrun(2, "-m", "ccgr_data", "ingest", tree, "--to", tmp_path / "store")
     ingest([], Location(tmp_path / "store"), people=trees.PEOPLE)
     assert store_files(tmp_path / "store") == store_files(root)
 

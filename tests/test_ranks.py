@@ -1,0 +1,19 @@
+import pytest
+
+from tests import processes
+
+SCRIPT = """
+from ccgr_data.ranks import gather, joined
+for turn in range(4):
+    with joined() as rank:
+        values = gather((turn, rank.rank))
+    assert values == [(turn, 0), (turn, 1)]
+print(values)
+"""
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "variables"])
+def test_ranks_can_join_again_and_again(tmp_path, launcher):
+    (job := tmp_path / "job.py").write_text(SCRIPT)
+    out = processes.torchrun(2, job) if launcher == "torchrun" else "".join(processes.ranks(2, job))
+    assert out.count("[(3, 0), (3, 1)]") == 2
