@@ -46,7 +46,7 @@ def two_noisy_views(poses: Tensor, seed: int, rank: Rank, longest: int) -> Tenso
     """Normalised poses `(N, T, 17, 3)` twice over, with separate noise on each joint's place."""
     generator = torch.Generator(poses.device).manual_seed(seed)
     count, length, joints, _ = poses.shape
-    shape = (rank.world_size, count, 2, longest, joints, 2)
+    shape = (rank.world_size, count, 2, max(longest, length), joints, 2)
     noise = torch.randn(shape, generator=generator, device=poses.device)[rank.rank, :, :, :length]
     seen = poses[..., 2:] > 0
     return (poses + seen * functional.pad(noise.transpose(0, 1) * _JOINT_NOISE, (0, 1))).flatten(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Run(Record):
         return cls(
             recipe=recipe,
             root=ds.root,
-            filters=Selection(**filters).filters,
+            filters=Selection(**{"split": "train", **filters}).filters,
             subjects=tuple(ds.subjects),
             sequences=len(ds),
             fingerprint=digest.hexdigest()[:16],
@@ -71,14 +72,16 @@ class Run(Record):
         """What makes this another run than `earlier`, in words."""
         old, new = earlier._identity(), self._identity()
         return [
-            f"{name} was {old[name]}, now {new[name]}" for name in new if old[name] != new[name]
+            f"{name} was {old.get(name, 'not given')}, now {new.get(name, 'not given')}"
+            for name in new | old
+            if old.get(name) != new.get(name)
         ]
 
     def _identity(self) -> dict[str, Any]:
         kind = "synthetic sequences" if self.synthetic else "sequences"
         return {
             **self.recipe.model_dump(),
-            "the preset": self.filters.get("preset", [None])[0],
+            **{name: shorten(str(values), 80) for name, values in self.filters.items()},
             "the data": f"{self.sequences:,} {kind} (fingerprint {self.fingerprint})",
         }
 

@@ -1,14 +1,16 @@
-"""Tiny recipes, random batches shaped as the loader's are, and real ranks."""
+"""Tiny recipes, random batches shaped as the loader's are, and stores of noise."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
+from itertools import cycle
 
+import numpy as np
 import torch
 
-from ccgr_data.training.recipes import Recipe
+from ccgr_data.ingest import ingest
+from ccgr_data.store import Location
+from ccgr_data.training import Recipe
+from tests import trees
+
+TINY = ("--width=0.0625", "--batch=2x2", "--frames=2-4", "--device=cpu")
 
 
 def tiny(model="gaitbase", **changes):
@@ -33,17 +35,10 @@ def random_batch(recipe, lengths, device="cpu"):
     }
 
 
-def torchrun(*arguments):
-    """Run a module as two ranks on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", "-m", *arguments]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
-    return subprocess.run(
-        list(map(str, command)),
-        cwd=Path(__file__).parents[2],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+def make_store(folder, keys, lengths=(2, 5, 3, 7), **options):
+    random = np.random.default_rng(0)
+    for key, length in zip(keys, cycle(lengths)):
+        frames = random.integers(0, 256, (length, 64, 64), np.uint8)
+        trees.put(folder / "tree", key, "silhouette", frames)
+    ingest([folder / "tree"], Location(folder / "store"), **options)
+    return folder / "store"

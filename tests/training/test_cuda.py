@@ -1,10 +1,15 @@
+import numpy as np
 import pytest
 import torch
 
+from ccgr_data import CCGR
+from ccgr_data.evaluation import load_embeddings
+from ccgr_data.training import Settings, embed, read_log, train
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.trainer import Trainer, build_model
+from tests import processes
 from tests.training import two_ranks
-from tests.training.helpers import random_batch, random_clips, tiny, torchrun
+from tests.training.helpers import random_batch, random_clips, tiny
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda")
@@ -65,6 +70,17 @@ def test_a_compiled_model_has_the_eager_loss_for_any_lengths():
 
 
 def test_synchronised_batchnorm_makes_two_ranks_equal_one_process(tmp_path):
-    result = torchrun("tests.training.two_ranks", tmp_path, "cuda")
-    assert result.returncode == 0, result.stderr
+    processes.ranks(2, "-m", "tests.training.two_ranks", tmp_path, "cuda")
     two_ranks.check(tmp_path, "cuda")
+
+
+def test_a_run_moves_between_the_gpu_and_the_cpu(walkers, tmp_path):
+    recipe = tiny(steps=4, frames=(3, 6), augment=True)
+    report = train(recipe, tmp_path, walkers, settings=Settings(log_every=2))
+    assert report.sequences == len(CCGR(walkers, split="test"))
+    assert all(0 <= line["data_wait"] < 1 for line in read_log(tmp_path))
+    embed(tmp_path, tmp_path / "cpu.npz", settings=Settings(device="cpu"))
+    gpu, cpu = (load_embeddings(tmp_path / f"{name}.npz") for name in ("embeddings", "cpu"))
+    np.testing.assert_allclose(gpu.embeddings, cpu.embeddings, rtol=1e-3, atol=1e-4)
+    again = train(recipe, tmp_path, walkers, settings=Settings(device="cpu"))
+    assert again.sequences == report.sequences

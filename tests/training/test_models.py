@@ -6,7 +6,7 @@ import torch
 from ccgr_data import UsageError
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.models.layers import Banded, conv, strip_pool
-from ccgr_data.training.models.timeline import Timeline
+from ccgr_data.training.models.timeline import _ROUNDING, Timeline
 from tests.training.helpers import random_clips
 
 PUBLISHED = {
@@ -62,6 +62,21 @@ def test_in_training_padding_reaches_no_statistic_and_no_gradient(name):
     for weight, other in zip(model.parameters(), twin.parameters(), strict=True):
         assert weight.grad is not None
         torch.testing.assert_close(weight.grad, other.grad)
+
+
+@every_model
+def test_the_gpus_filler_frames_change_no_embedding_and_no_gradient(name, monkeypatch):
+    model = narrow(name).double().eval()
+    clips, lengths = random_clips(name, [7, 3, 5])
+    results = []
+    for multiple in (1, 32):
+        monkeypatch.setitem(_ROUNDING, "cpu", multiple)
+        embeddings = model(clips.double(), lengths).embeddings
+        results.append(
+            [embeddings, *torch.autograd.grad(embeddings.sum(), next(model.parameters()))]
+        )
+    assert len(Timeline(lengths, clips.device).stack(clips[:, None])) == 32
+    torch.testing.assert_close(*results)
 
 
 def test_batchnorm_sees_each_real_frame_once():

@@ -3,15 +3,15 @@ import torch
 
 from ccgr_data import UsageError
 from ccgr_data.training.trainer import Trainer, build_model
+from tests import processes
 from tests.training import two_ranks
-from tests.training.helpers import random_batch, tiny, torchrun
+from tests.training.helpers import random_batch, tiny
 
 CPU = torch.device("cpu")
 
 
 def test_two_ranks_give_the_loss_and_gradients_of_one_process(tmp_path):
-    result = torchrun("tests.training.two_ranks", tmp_path, "cpu")
-    assert result.returncode == 0, result.stderr
+    processes.ranks(2, "-m", "tests.training.two_ranks", tmp_path, "cpu")
     two_ranks.check(tmp_path, "cpu")
 
 

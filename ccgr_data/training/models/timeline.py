@@ -8,7 +8,7 @@ from torch import Tensor
 from ccgr_data.training.devices import send
 
 # cuDNN plans its kernels anew for each size of stack, so on a GPU sizes are rounded up to this.
-_ROUNDING = 64
+_ROUNDING = {"cuda": 64}
 
 
 class Timeline:
@@ -33,10 +33,9 @@ class Timeline:
         times = torch.arange(self.longest)
         real = times < lengths[:, None]
         slots = real.flatten().nonzero()[:, 0]
-        if device.type == "cuda":
-            # The filler is a few real frames, taken from all over the batch and never pooled.
-            filler = torch.linspace(0, len(slots) - 1, -len(slots) % _ROUNDING).long()
-            slots = torch.cat([slots, slots[filler]])
+        # The filler repeats a few real frames from all over the batch, and is never pooled.
+        filler = torch.linspace(0, len(slots) - 1, -len(slots) % _ROUNDING.get(device.type, 1))
+        slots = torch.cat([slots, slots[filler.long()]])
         starts = lengths.cumsum(0) - lengths
         self._slots = send(slots, device)
         self._padding = send(~real, device)

@@ -1,0 +1,109 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+from ccgr_data import DataError, UsageError
+from ccgr_data.training import Settings, Trainer, load_model, read_log, train
+from ccgr_data.training.runs import load_checkpoint
+from tests.training.helpers import TINY, make_store, tiny
+
+# Written by the first release, after one step on noise. Never regenerate it.
+FORMAT_1 = Path(__file__).with_name("format-1.pt")
+UNSCORED = Settings(device="cpu", score=False)
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+
+
+@pytest.fixture
+def finished(walkers, tmp_path):
+    train(tiny(steps=2), tmp_path / "run", walkers, settings=UNSCORED)
+    return tmp_path / "run"
+
+
+def test_a_format_1_checkpoint_gives_the_embeddings_that_it_always_gave():
+    clip = (torch.arange(2 * 64 * 44) % 7 / 7).view(1, 2, 64, 44)
+    embedding = load_model(FORMAT_1)(clip).embeddings[0, :, 5]
+    assert embedding.tolist() == pytest.approx([0.169754, 0.236669, -0.207205, -1.150898], rel=1e-3)
+
+
+def test_a_format_1_checkpoint_resumes(walkers, tmp_path):
+    shutil.copy(FORMAT_1, tmp_path / "checkpoint.pt")
+    train(tiny(width=1 / 128, steps=3), tmp_path, walkers, settings=Settings(log_every=1))
+    assert [line["step"] for line in read_log(tmp_path)] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("changes", "filters", "message"),
+    [
+        ({"seed": 1}, {}, "seed was 0, now 1"),
+        ({"model": "gaitset"}, {}, "model was gaitbase, now gaitset"),
+        ({}, {"excluding": "CL"}, r"excluding was not given, now \['CL'\]"),
+    ],
+)
+def test_a_different_run_is_never_overwritten(walkers, finished, changes, filters, message):
+    before = files(finished)
+    with pytest.raises(UsageError, match=message):
+        train(tiny(steps=2, **changes), finished, walkers, filters=filters)
+    assert files(finished) == before
+
+
+def test_the_data_may_move_but_not_change(walkers, finished, tmp_path):
+    moved, before = shutil.copytree(walkers, tmp_path / "moved"), files(finished)
+    train(tiny(steps=2), finished, moved, filters={"split": "train"}, settings=UNSCORED)
+    assert files(finished)["log.jsonl"] == before["log.jsonl"]
+    other = make_store(tmp_path, ["0001/BG/L1-000", "0002/BG/L1-000"])
+    with pytest.raises(UsageError, match=r"the data was 30 sequences .* now 2 sequences"):
+        train(tiny(steps=2), finished, other)
+
+
+def test_a_run_that_failed_at_once_may_be_replaced(walkers, tmp_path, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Trainer, "step", no_memory)
+        train(tiny(steps=1, batch=(3, 8)), tmp_path, walkers)
+    train(tiny(steps=1), tmp_path, walkers, settings=UNSCORED)
+    assert load_checkpoint(tmp_path)[0].recipe.batch == (2, 2)
+
+
+def test_results_without_a_checkpoint_are_kept(walkers, finished):
+    (finished / "checkpoint.pt").unlink()
+    with pytest.raises(UsageError, match="no checkpoint to resume"):
+        train(tiny(steps=2), finished, walkers)
+
+
+def test_two_jobs_cannot_share_a_folder(walkers, tmp_path):
+    with FileLock(tmp_path / ".lock"), pytest.raises(UsageError, match="Another process"):
+        train(tiny(steps=1), tmp_path, walkers)
+
+
+@pytest.mark.parametrize("damage", ["empty", "cut", "flipped"])
+def test_a_damaged_checkpoint_is_named_and_left_alone(ccgr, walkers, finished, damage):
+    path = finished / "checkpoint.pt"
+    data = bytearray(path.read_bytes())
+    data[data.index(load_model(finished).head.weight.numpy(force=True).tobytes())] ^= 1
+    damaged = {"empty": b"", "cut": data[:-100], "flipped": data}[damage]
+    path.write_bytes(damaged)
+    result = ccgr("train", walkers, *TINY, "--out", finished)
+    assert (result.code, path.read_bytes()) == (1, damaged)
+    assert f"{path} is damaged" in result.err
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({"format": 2, "run": {}}, "has format 2.*Upgrade"),
+        ({"model": {}}, "no checkpoint of `ccgr train`"),
+        ({"format": 1, "run": Path("an object")}, "no checkpoint of `ccgr train`"),
+    ],
+)
+def test_other_torch_files_are_refused(tmp_path, contents, message):
+    torch.save(contents, tmp_path / "other.pt")
+    with pytest.raises(DataError, match=message):
+        load_model(tmp_path / "other.pt")
