@@ -5,6 +5,7 @@ import torch
 
 from ccgr_data import UsageError
 from ccgr_data.training.models import MODELS
+from ccgr_data.training.models.gaitgl import generalised_mean
 from ccgr_data.training.models.layers import Banded, conv, strip_pool
 from ccgr_data.training.models.timeline import _ROUNDING, Timeline
 from tests.training.helpers import random_clips
@@ -113,6 +114,16 @@ def test_pooling_over_time_has_the_values_and_gradients_of_pooling_each_clip():
 def test_strips_are_horizontal_and_add_mean_to_max():
     maps = torch.arange(8.0).view(1, 1, 4, 2)
     assert strip_pool(maps, 2, 1).flatten().tolist() == [1.5 + 3, 5.5 + 7, 3.5 + 7]
+
+
+def test_the_generalised_mean_is_exact_even_for_a_blank_row():
+    rows = torch.tensor([[0.5, 2.0, 1.0], [-1.0, -1.0, -1.0]], requires_grad=True)
+    exponent = torch.tensor([9.0], requires_grad=True)
+    ours = generalised_mean(rows, exponent)
+    plain = rows.double().clamp(min=1e-6).pow(exponent).mean(1).pow(1 / exponent).float()
+    torch.testing.assert_close(ours, plain)
+    gradients = (torch.autograd.grad(mean.sum(), (rows, exponent)) for mean in (ours, plain))
+    torch.testing.assert_close(*gradients)
 
 
 def test_bands_do_not_see_each_other():

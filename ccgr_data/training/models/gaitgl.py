@@ -15,6 +15,13 @@ _PARTS = 64
 _STRIDE = 3
 
 
+def generalised_mean(rows: Tensor, exponent: Tensor) -> Tensor:
+    """Over the last axis. Each row's peak is factored out, or a blank row's powers underflow."""
+    rows = rows.clamp(min=1e-6)
+    peaks = rows.detach().amax(-1)
+    return peaks * (rows / peaks[..., None]).pow(exponent).mean(-1).pow(1 / exponent)
+
+
 class _GlobalLocal(nn.Module):
     """One 3-D convolution on the whole map and another on its halves, added or stacked."""
 
@@ -63,7 +70,6 @@ class GaitGL(GaitModel):
             frames = timeline.across(layer, frames)
             if number == 1:
                 frames = functional.max_pool2d(frames, 2)
-        # The generalised mean of each row. Its powers need float32's range.
-        rows = timeline.max(frames).float().clamp(min=1e-6).unflatten(2, (_PARTS, -1))
-        embeddings = self.head(rows.pow(self.exponent).mean((3, 4)).pow(1 / self.exponent))
+        rows = timeline.max(frames).float().unflatten(2, (_PARTS, -1)).flatten(3)
+        embeddings = self.head(generalised_mean(rows, self.exponent))
         return Output(embeddings, self.classifier(embeddings))
