@@ -4,12 +4,12 @@ import math
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.collate import Batch
+from ccgr_data.loading.recycling import Recycler
 
 IMAGES = ("silhouette", "parsing", "rgb")
 
@@ -47,6 +47,7 @@ class Delivery:
                 f"A DataLoader worker cannot deliver to {device}. Iterate over the stream itself, "
                 "or leave out device= and give the DataLoader pin_memory=True."
             )
+        self._memory = Recycler()
         self._dtype = dtype or torch.uint8
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._device = self._stream.device if self._stream else device
@@ -63,8 +64,7 @@ class Delivery:
         if self._in_worker:  # as default_collate does, to spare a copy on the way out
             storage = torch.UntypedStorage._new_shared(size)
             return torch.empty(0, dtype=dtype).set_(storage).view(shape)
-        # NumPy asks for huge pages, which are several times quicker to touch for the first time.
-        return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+        return torch.from_numpy(self._memory.take(size)).view(dtype).view(shape)
 
     def send(self, batch: Batch) -> Parcel:
         """Start the batch on its way. Lengths stay on the CPU, where reading them costs no wait."""

@@ -66,6 +66,11 @@ class Subset:
         self.starts = np.flatnonzero(np.diff(subjects, prepend=0, append=0))
         self.subjects: tuple[int, ...] = tuple(subjects[self.starts[:-1]].tolist())
         self._labels = {subject: label for label, subject in enumerate(self.subjects)}
+        # Only then is all that lies between two members selected too.
+        self._fills_shards = {
+            name: len(self) == sum(store.shards[name][s].sequences for s in self.subjects)
+            for name in self.rows
+        }
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -94,7 +99,10 @@ class Subset:
         return ", ".join(f"{count:,} left out {why}" for why, count in self.left_out.items())
 
     def read(self, numbers: Numbers) -> Members:
-        return {name: self.store.read(name, rows[numbers]) for name, rows in self.rows.items()}
+        return {
+            name: self.store.read(name, rows[numbers], bridge=self._fills_shards[name])
+            for name, rows in self.rows.items()
+        }
 
     def about(self, numbers: Numbers) -> dict[str, list[Any]]:
         """The fields of these rows' samples, other than the modalities."""

@@ -13,7 +13,9 @@ from ccgr_data.store.manifest import File
 
 # Between neighbouring members lie padding, a header, a .json and a header: under four tar blocks.
 # Any wider gap holds a sequence that was not asked for.
-_NEIGHBOUR_GAP = 4 * 512
+NEIGHBOUR_GAP = 4 * 512
+# About what can be transferred in the time that one more request would take.
+BRIDGED_GAP = 2**16
 _LARGEST_MERGE = 2**24
 
 
@@ -45,8 +47,8 @@ class Range:
 Fetch = Callable[[Sequence[Range]], Sequence[bytes]]
 
 
-def merge(spans: Sequence[Span], numbers: Iterable[int]) -> list[Range]:
-    """The fewest reads that cover the numbered spans and no other sequence."""
+def merge(spans: Sequence[Span], numbers: Iterable[int], gap: int = NEIGHBOUR_GAP) -> list[Range]:
+    """The fewest reads that cover the numbered spans and cross no `gap` bytes between two."""
     ranges: list[Range] = []
     last = None
     for _, offset, number in sorted([(spans[n].file.path, spans[n].offset, n) for n in numbers]):
@@ -54,7 +56,7 @@ def merge(spans: Sequence[Span], numbers: Iterable[int]) -> list[Range]:
         if (
             last is not None
             and last.file is file
-            and offset - last.stop < _NEIGHBOUR_GAP
+            and offset - last.stop < gap
             and stop - last.start <= _LARGEST_MERGE
         ):
             last.stop = max(last.stop, stop)

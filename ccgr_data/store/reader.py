@@ -11,7 +11,7 @@ from ccgr_data.errors import DataError
 from ccgr_data.store.cache import Cache
 from ccgr_data.store.codec import Member
 from ccgr_data.store.location import Location
-from ccgr_data.store.ranges import Fetch, Range, Span, merge, read_files
+from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Fetch, Range, Span, merge, read_files
 from ccgr_data.threads import stop_if_abandoned
 
 if TYPE_CHECKING:
@@ -48,9 +48,11 @@ class Reader:
             raise DataError(f"Cannot read {self.location}/{name}: {body}.")
         return body
 
-    def read(self, spans: Sequence[Span]) -> list[Member]:
+    def read(self, spans: Sequence[Span], *, bridge: bool = False) -> list[Member]:
         """Each span's bytes, which have passed their checksum."""
-        job = _Job(spans)
+        # A disk gains nothing from bridging, and a cache may already have what lies in the gap.
+        bridge = bridge and not (self.location.folder or self.cache)
+        job = _Job(spans, BRIDGED_GAP if bridge else NEIGHBOUR_GAP)
         if folder := self.location.folder:
             job.fill(lambda ranges: read_files(ranges, lambda file: f"{folder}/{file.path}"))
         else:
@@ -114,8 +116,8 @@ class Reader:
 class _Job:
     """Spans, and the bytes found for them so far."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self.spans = spans
+    def __init__(self, spans: Sequence[Span], gap: int) -> None:
+        self.spans, self._gap = spans, gap
         self.members: list[Member | None] = [None] * len(spans)
 
     def missing(self, among: Iterable[int] | None = None) -> list[int]:
@@ -124,7 +126,7 @@ class _Job:
 
     def fill(self, fetch: Fetch, among: Iterable[int] | None = None) -> None:
         """Fetch the spans that are still missing, and keep those that pass their checksum."""
-        ranges = merge(self.spans, self.missing(among))
+        ranges = merge(self.spans, self.missing(among), self._gap)
         for part, body in zip(ranges, fetch(ranges) if ranges else (), strict=True):
             for number in part.spans:
                 _, offset, size, checksum, _ = self.spans[number]

@@ -78,9 +78,12 @@ class Store:
             present[self.rows(modality)["code"]] = True
         return np.flatnonzero(present).astype(np.int32)
 
-    def read(self, modality: Modality, rows: Rows) -> list[Member]:
-        """The checked members of these rows, which may be in any order."""
-        return self.reader.read(self._spans(modality, rows))
+    def read(self, modality: Modality, rows: Rows, *, bridge: bool = False) -> list[Member]:
+        """The checked members of these rows, which may be in any order.
+
+        With `bridge`, a request may run across a few other sequences to reach the next member.
+        """
+        return self.reader.read(self._spans(modality, rows), bridge=bridge)
 
     def decode(
         self,
@@ -106,7 +109,7 @@ class Store:
         except DataError as error:
             shard = self.shards[modality][code // CELLS].path
             raise DataError(f"{format_key(code)} in {self.location}/{shard} {error}.") from None
-        return view(array) if picks is None else view(array)[picks]
+        return view(array) if picks is None else _take(view(array), picks)
 
     def download(self, selected: Mapping[Modality, Rows]) -> None:
         """Read rows, given in code order, in the largest ranges, so that the cache has them."""
@@ -149,3 +152,8 @@ class Store:
             Span(shards[code // CELLS], offset, size, checksum, code)
             for code, offset, size, _, checksum in rows.tolist()
         ]
+
+
+def _take(array: NDArray[Any], picks: NDArray[Any]) -> NDArray[Any]:
+    """`array[picks]`. Seen as one item each, cropped rows are copied twice as fast."""
+    return array.view(f"V{array.shape[-1] * array.itemsize}")[picks].view(array.dtype)

@@ -60,6 +60,13 @@ def test_a_filter_reads_only_its_own_bytes_in_one_request_a_run(open_s3, proxy, 
         assert hits == (key in ds)
 
 
+def test_gaps_are_bridged_only_where_they_are_selected(open_s3, proxy):
+    for filters, bridged in (({}, True), ({"layers": 1}, False)):
+        proxy.shard_requests.clear()
+        batches = list(open_s3(subjects=1, shuffle=True, **filters).batches(5))
+        assert (len(proxy.shard_requests) == len(batches)) == bridged
+
+
 def test_identity_batches_are_the_same_from_any_root(open_s3, root):
     local = take(CCGR(root, frames=4).identity_batches(3, 4), 5)
     assert take(open_s3(frames=4).identity_batches(3, 4), 5) == local
