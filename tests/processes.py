@@ -10,9 +10,9 @@ from tests.servers import free_port
 REPOSITORY = Path(__file__).parent.parent
 
 
-def start(*arguments, env=None, **options):
+def start(*arguments, env=None, interpreter=sys.executable, **options):
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [interpreter, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
