@@ -1,0 +1,78 @@
+"""Inputs in the shapes of CCGR and CCGR-Mini, made from a smaller tree."""
+
+import hashlib
+import itertools
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from ccgr_data import catalog
+from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES, unpack
+from ccgr_data.store.index import ROW, encode_index
+from ccgr_data.store.manifest import MANIFEST, Contents, Index, Manifest, Shard
+
+
+def link_tree(tree: Path, codes: Iterable[int], folder: Path, pattern: str = "*.pkl") -> Path:
+    """A download with these sequences, whose files are links to the tree's, taken in turn."""
+    originals = [sorted(view.glob(pattern)) for view in sorted(tree.resolve().glob("*/*/*"))]
+    for code, files in zip(codes, itertools.cycle(filter(None, originals))):
+        subject, walk, view = unpack(int(code))
+        place = folder / str(subject) / catalog.WALKS[walk].folder / catalog.VIEWS[view].folder
+        place.mkdir(parents=True)
+        for file in files:
+            (place / file.name).symlink_to(file)
+    return folder
+
+
+def mini_codes(subjects: int) -> list[int]:
+    """One random view of each of 49 walks, for subjects spread over both splits."""
+    random = np.random.default_rng(0)
+    chosen = catalog.SUBJECTS[:: len(catalog.SUBJECTS) // subjects][:subjects]
+    return [
+        subject.id * CELLS + walk * len(catalog.VIEWS) + int(random.integers(len(catalog.VIEWS)))
+        for subject in chosen
+        for walk in range(49)
+    ]
+
+
+def dense_codes(walks: int) -> list[int]:
+    """Every view of NM1, NM2 and other walks, for 8 train and 4 test subjects."""
+    chosen = sorted(catalog.WALKS, key=lambda walk: walk.covariate != "NM")[:walks]
+    return [
+        subject * CELLS + walk.number * len(catalog.VIEWS) + view.number
+        for subject in (*range(1, 9), *range(601, 605))
+        for walk in chosen
+        for view in catalog.VIEWS
+    ]
+
+
+def write_full_index(root: Path) -> None:
+    """A synthetic manifest and index as large as CCGR's. With no shards, it can only be opened."""
+    random = np.random.default_rng(0)
+    grid = np.add.outer([s.id * CELLS for s in catalog.SUBJECTS], np.arange(CELLS)).ravel()
+    rows = np.zeros(PUBLISHED_SEQUENCES["CCGR"], ROW)
+    rows["code"] = np.sort(random.choice(grid, len(rows), replace=False))
+    rows["frames"] = random.integers(40, 180, len(rows))
+    rows["size"] = rows["frames"] * 260 + random.integers(0, 3000, len(rows))
+    rows["checksum"] = random.integers(0, 2**32, len(rows))
+    shards = []
+    for own in np.split(rows, np.flatnonzero(np.diff(rows["code"] // CELLS)) + 1):
+        ends = np.cumsum(own["size"] + 1792, dtype=np.int64)
+        own["offset"] = ends - own["size"]
+        subject = int(own["code"][0]) // CELLS
+        path = f"silhouette/{subject:04d}.tar"
+        shards.append(
+            Shard(
+                path=path, size=int(ends[-1]), sha256="0" * 64, subject=subject, sequences=len(own)
+            )
+        )
+    data = encode_index(rows)
+    sha256, checksum = hashlib.sha256(data).hexdigest(), zlib.crc32(data)
+    index = Index(path="silhouette/index.parquet", size=len(data), sha256=sha256, checksum=checksum)
+    (root / "silhouette").mkdir(parents=True)
+    (root / index.path).write_bytes(data)
+    contents = Contents(index=index, shards=tuple(shards))
+    manifest = Manifest(origin="synthetic", modalities={"silhouette": contents})
+    (root / MANIFEST).write_bytes(manifest.to_bytes())

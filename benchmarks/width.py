@@ -1,0 +1,176 @@
+"""Every interface that users call, on stores of two shapes and two sizes, beside its floor."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from benchmarks import stores
+from benchmarks.harness import bare_zstd, drain, forever, judge, per_item, race, seconds, show
+from benchmarks.local import CLIPS
+from ccgr_data import CCGR, Frames, collate
+from ccgr_data.ingest import ingest
+from ccgr_data.interop.opengait import DataSet
+from ccgr_data.ranks import cores
+from ccgr_data.store import Location, Store
+from ccgr_data.store.video import count_frames
+from ccgr_data.threads import read_ahead
+from tests import servers
+
+SHAPES = {
+    "mini/10": stores.mini_codes(97),
+    "mini": stores.mini_codes(970),
+    "dense/10": stores.dense_codes(5),
+    "dense": stores.dense_codes(54),
+}
+ALL = ["silhouette", "parsing", "pose"]
+
+#: How to make the stream, sequences in each item, and the modalities and threads of its floor.
+Case = tuple[Callable[[], Iterable[Any]], int, list[str], int]
+
+
+def cases(root: Path, url: str, scratch: Path) -> dict[str, Case]:
+    ds = partial(CCGR, root, split="all", shuffle=True)
+    whole, clips, sil, every = ds(), ds(**CLIPS), ["silhouette"], cores()
+    subjects = {"TRAIN_SET": list(whole.subjects)}
+    (scratch / "partition.json").write_text(json.dumps(subjects))
+    config = {"dataset_root": root, "dataset_partition": scratch / "partition.json"}
+    opengait = DataSet(config | {"data_in_use": "sil"}, True)
+    rows = np.random.default_rng(0).permutation(len(whole)).tolist()
+    remote = partial(CCGR, url, split="all", cache=False, **CLIPS)
+    in_order, shuffled = remote(), remote(shuffle=True)
+    found: dict[str, Case] = {
+        "iteration, whole": (lambda: whole, 1, sil, every),
+        "iteration, clips": (lambda: clips, 1, sil, every),
+        "ds.webdataset(), clips": (clips.webdataset, 1, sil, every),
+        "indexing, whole": (lambda: (whole[row] for row in cycle(rows)), 1, sil, 1),
+        "indexing, clips": (lambda: (clips[row] for row in cycle(rows)), 1, sil, 1),
+        "OpenGait adapter": (lambda: (opengait[row] for row in cycle(rows)), 1, sil, 1),
+        "batches, whole": (partial(whole.batches, 128), 128, sil, every),
+        "batches, clips": (partial(clips.batches, 128), 128, sil, every),
+        "identity, float32": (
+            partial(clips.identity_batches, 8, 16, dtype=torch.float32),
+            128,
+            sil,
+            every,
+        ),
+        "S3: iteration in order": (lambda: in_order, 1, sil, every),
+        "S3: batches in order": (partial(in_order.batches, 128), 128, sil, every),
+        "S3: batches, shuffled": (partial(shuffled.batches, 128), 128, sil, every),
+        "S3: identity": (partial(shuffled.identity_batches, 8, 16), 128, sil, every),
+    }
+    for name, frames in {"20-40": (20, 40), "ordered": Frames(30, ordered=True, slack=4)}.items():
+        stream = partial(ds(frames=frames, crop=True).identity_batches, 8, 16)
+        found[f"identity, {name}"] = (stream, 128, sil, every)
+    for modalities in (sil, ["parsing"], ["pose"], ALL):
+        stream = partial(ds(modality=modalities, **CLIPS).identity_batches, 8, 16)
+        found[f"identity, {'+'.join(m[:4] for m in modalities)}"] = (stream, 128, modalities, every)
+    for workers in (0, 2):
+        loader = partial(DataLoader, num_workers=workers, persistent_workers=workers > 0)
+        found[f"DataLoader({workers}), clips"] = (partial(loader, clips, 128), 128, sil, every)
+        padded = partial(loader, whole, 32, collate_fn=collate)
+        found[f"DataLoader({workers}), whole"] = (padded, 32, sil, every)
+    stream = partial(DataLoader, clips.identity_batches(8, 16), None, num_workers=2)
+    found["DataLoader(2), identity"] = (stream, 128, sil, every)
+    return dict(sorted(found.items()))
+
+
+def floors(root: Path) -> dict[tuple[str, int], float]:
+    """Seconds a sequence for bare zstd, by modality and threads."""
+    store, trials = Store(Location(root)), {}
+    for modality in ALL:
+        rows = np.random.default_rng(0).permutation(store.rows(modality))[:1280]
+        batches = [store.read(modality, part) for part in np.split(rows, 10)]
+        for threads in (1, cores()):
+            trials[modality, threads] = per_item(partial(bare_zstd, cycle(batches), threads), 40)
+    return {key: taken / 128 for key, taken in race(trials, 3).items()}
+
+
+def time_loaders(root: Path, url: str, scratch: Path) -> dict[str, str]:
+    floor, cells = floors(root), {}
+    for name, (make, size, modalities, threads) in cases(root, url, scratch).items():
+        trial = per_item(lambda make=make: forever(make()), 6400 // size, warm=1280 // size)
+        taken = race({name: trial}, 3)[name] / size
+        cells[name] = (
+            f"{taken * 1e6:.0f} us, {taken / sum(floor[m, threads] for m in modalities):.1f}x"
+        )
+    return {"bare zstd, 1 thread": f"{floor['silhouette', 1] * 1e6:.0f} us"} | cells
+
+
+def command(*arguments: object) -> float:
+    line = [sys.executable, "-m", "ccgr_data", *map(str, arguments)]
+    return seconds(partial(subprocess.run, line, check=True, capture_output=True))
+
+
+def time_commands(tree: Path, root: Path, scratch: Path) -> dict[str, str]:
+    run = scratch / "run"
+    training = ["--width", 1 / 32, "--steps", 20, "--frames", 8, "--device", "cpu"]
+    lines = {
+        "ingest": ["ingest", tree, "--to", root],
+        "ingest again": ["ingest", tree, "--to", root],
+        "verify": ["verify", root],
+        "verify --quick": ["verify", root, "--quick"],
+        "info": ["info", root],
+        "show": ["show", root, "--out", scratch / "sheet.png"],
+        "train, with its scoring": ["train", root, "--out", run, *training],
+        "embed": ["embed", run, "--out", scratch / "embeddings.npz"],
+        "evaluate": ["evaluate", scratch / "embeddings.npz"],
+    }
+    return {f"ccgr {name}": f"{command(*line):.1f} s" for name, line in lines.items()}
+
+
+def verifying(root: Path, shape: str) -> None:
+    floor, store = floors(root), Store(Location(root))
+    bare = sum(floor[m, cores()] * store.contents(m).sequences for m in ALL)
+    judge(f"verify / bare zstd speed, {shape}", bare / command("verify", root), at_least=0.5)
+
+
+def video(tree: Path, scratch: Path) -> None:
+    if not any(tree.glob("*/*/*/*.avi")):
+        print("    The tree has no AVI files, so RGB is not timed.")
+        return
+    root = scratch / "rgb"
+    ingest([stores.link_tree(tree, SHAPES["mini"][:64], scratch / "avi", "*.avi")], Location(root))
+    store = Store(Location(root))
+    members = store.read("rgb", store.rows("rgb"))
+    ds = partial(CCGR, root, modality="rgb")
+    works = {
+        "FFmpeg alone, whole, no RGB conversion": lambda: read_ahead(
+            count_frames, members, cores(), 4
+        ),
+        "iteration, whole": ds,
+        "batches, 30 frames": lambda: ds(frames=30).batches(8),
+        "batches, 30 frames, rgb_size": lambda: ds(frames=30, rgb_size=(128, 64)).batches(8),
+    }
+    trials = {f"rgb: {name}": partial(seconds, lambda w=w: drain(w())) for name, w in works.items()}
+    show(race(trials, 3), "ms a sequence", 1e3 / len(members))
+
+
+def everything(tree: Path, scratch: Path) -> None:
+    start_up = race({name: partial(command, name) for name in ("--help", "catalog", "cache")})
+    show({f"ccgr {name}": taken for name, taken in start_up.items()}, "s", 1)
+    judge("ccgr --help, seconds", start_up["--help"], at_most=0.5)
+    judge("ccgr demo, seconds", command("demo", "--out", scratch / "demo"), at_most=120)
+    video(tree, scratch)
+    columns = {}
+    for shape, codes in SHAPES.items():
+        folder = scratch / shape.replace("/", "-")
+        root, url = folder / "store", f"s3://{servers.BUCKET}/{folder.name}"
+        columns[shape] = time_commands(stores.link_tree(tree, codes, folder / "tree"), root, folder)
+        verifying(root, shape)
+        bucket = Location(url)
+        bucket.fs.put(str(root / "silhouette"), bucket.path("silhouette"), recursive=True)
+        bucket.write("manifest.json", (root / "manifest.json").read_bytes())
+        columns[shape] |= time_loaders(root, url, folder)
+    heads = [f"{shape} ({len(codes):,})" for shape, codes in SHAPES.items()]
+    print("| |", " | ".join(heads), "|\n" + "|---" * (len(heads) + 1) + "|")
+    for row in columns["mini"]:
+        print(f"| {row} |", " | ".join(column[row] for column in columns.values()), "|")
