@@ -47,8 +47,8 @@ def with_shuffled_labels(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("root")
-    parser.add_argument("--steps", type=int, default=800)
-    parser.add_argument("--rate", type=float, default=0.1)
+    parser.add_argument("--steps", type=int, default=900)
+    parser.add_argument("--rate", type=float, default=0.03)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
@@ -59,7 +59,7 @@ def main() -> int:
         frames=8,
         steps=given.steps,
         rate=given.rate,
-        drops=[max(1, given.steps * 4 // 5)],
+        drops=[max(1, given.steps * 7 // 9)],
         seed=given.seed,
     )
     settings = Settings(device=given.device, precision="float32")
