@@ -51,6 +51,7 @@ def train(
             precision=settings.precision,
             compiled=settings.compile,
         )
+        held.callback(trainer.close)
         checkpoint = on_first_rank(lambda: held.enter_context(claimed(folder, run)))
         _say(f"Training {run.describe()}, on {device.type}.")
         held_out = _held_out(run, root, settings) if settings.score else None

@@ -90,6 +90,14 @@ class Trainer:
         self.steps_done += 1
         return {name: value.detach() for name, value in {"loss": loss, **terms}.items()}
 
+    def close(self) -> None:
+        """Let go of the process group. With several ranks, call this before leaving it.
+
+        If DistributedDataParallel outlives the group, it joins gloo's threads while it holds the
+        GIL, and hangs if one of them still needs that.
+        """
+        self._network = self.model
+
     def _inputs(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
         modality = self.recipe.modality
         clips, lengths, labels = batch[modality], batch[f"{modality}_length"], batch["label"]
