@@ -100,7 +100,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tree", type=Path)
     parser.add_argument("--windows", type=int, default=4, help=f"readings of {WINDOW} steps")
-    parser.add_argument("--workers", type=int, nargs="+", default=[4, 8], help="the best counts")
+    parser.add_argument(
+        "--workers", type=int, nargs="+", default=[4, 8], help="the plain loop's; best counts"
+    )
     given = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
@@ -114,9 +116,9 @@ def main() -> int:
         url = serve(store)
         CCGR(url, **cache).download()
         cases = {
-            "eager, disk": (store, {}),
-            "compiled, disk": (store, {"compile": True}),
-            "compiled, warm cache": (url, {"compile": True, "loader": cache}),
+            "ccgr train, disk": (store, {}),
+            "ccgr train, warm cache": (url, {"loader": cache}),
+            "with --compile, disk": (store, {"compile": True}),
         }
         ours = {
             case: our_speed(root, scratch / case, given.windows, **options)
@@ -129,7 +131,7 @@ def main() -> int:
     for case, (speed, wait) in ours.items():
         print(f"{case:22}{speed:8.2f}{speed / plain:7.2f}{wait:11.2%}")
     targets = {
-        "twice the plain loop, compiled": ours["compiled, disk"][0] >= 2 * plain,
+        "twice the plain loop": ours["ccgr train, disk"][0] >= 2 * plain,
         "under 2% waiting": all(wait < 0.02 for _, wait in ours.values()),
     }
     for target, met in targets.items():
