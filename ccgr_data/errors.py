@@ -11,3 +11,7 @@ class UsageError(CCGRError, ValueError):
 
 class DataError(CCGRError):
     """The data is damaged, missing or out of reach. Commands exit with 1."""
+
+
+class LostError(DataError):
+    """Stored bytes are gone or changed, not just out of reach."""

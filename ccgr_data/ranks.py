@@ -51,11 +51,11 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
         return
     import torch.distributed as dist
 
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    prefix = f"ccgr/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
     dist.init_process_group(
         backend,
         # Under its own prefix, or it would read the addresses that an earlier group left.
-        store=dist.PrefixStore(f"ccgr/{restart}/{next(_joins)}", _meeting_point()),
+        store=dist.PrefixStore(prefix, _meeting_point()),  # type: ignore[attr-defined]
         rank=rank.rank,
         world_size=rank.world_size,
         timeout=_PATIENCE,
@@ -68,9 +68,9 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
 
 @cache  # kept for good: rank 0 may be its server
 def _meeting_point() -> Any:
-    import torch.distributed as dist
+    from torch.distributed.rendezvous import rendezvous
 
-    store, _, _ = next(dist.rendezvous("env://"))
+    store, _, _ = next(rendezvous("env://"))
     store.set_timeout(_PATIENCE)
     return store
 

@@ -10,6 +10,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _this_thread = threading.local()
+# Python joins a pool's threads before it runs `atexit`, so only this hook comes in time.
+_exiting = threading.Event()
+threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
 def read_ahead(
@@ -38,5 +41,6 @@ def read_ahead(
 
 def stop_if_abandoned() -> None:
     """Raise if this is a thread of `read_ahead` whose caller has left."""
-    if hasattr(_this_thread, "abandoned") and _this_thread.abandoned.is_set():
+    abandoned = getattr(_this_thread, "abandoned", None)
+    if abandoned and (abandoned.is_set() or _exiting.is_set()):
         raise CancelledError

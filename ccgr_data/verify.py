@@ -60,8 +60,12 @@ def verify(
     store = open_store(root, storage_options, cache=False)
     faults, coverage, indexes = [], {}, {}
     for modality, contents in store.manifest.modalities.items():
-        sizes = store.location.sizes(modality)
-        for file in (contents.index, *contents.shards):
+        files = (contents.index, *contents.shards)
+        if store.location.is_s3:  # one listing instead of a request for each file
+            sizes = store.location.sizes(modality)
+        else:  # not every filesystem can list
+            sizes = {f.path: n for f in files if (n := store.location.size(f.path)) is not None}
+        for file in files:
             if (size := sizes.get(file.path)) != file.size:
                 cause = "is missing" if size is None else f"has {size:,} of {file.size:,} bytes"
                 faults.append(Fault(file.path, None, cause))

@@ -49,6 +49,6 @@ def _lines(result: "Verification") -> list[str]:
         return [*lines, "OK" + " (presence and sizes only)" * result.quick]
     return [
         *lines,
-        f"Faults: {len(result.faults):,}. To mend a shard or an index, delete it and run "
-        "`ccgr ingest` again.",
+        f"Faults: {len(result.faults):,}. Delete a faulty index, or a faulty shard's receipt "
+        "(.ingest/<modality>/<subject>.json), and `ccgr ingest` will make it again.",
     ]

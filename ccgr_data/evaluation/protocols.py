@@ -135,6 +135,11 @@ def _retrieval(
             f"there is none: {len(gallery):,} of the {len(codes):,} sequences are in the gallery. "
             "Embed the whole test split, and check that the gallery list is for this data."
         )
+    if len(np.unique(codes[gallery] // CELLS)) < 2:
+        raise UsageError(
+            f"A gallery needs at least two subjects, or every probe is a hit; these {len(codes):,} "
+            "sequences have gallery entries of one. Check that the gallery list is for this data."
+        )
     figures = _total(gather(retrieval_figures(points, probes, gallery, rank))).mean(0)
     return RetrievalReport(
         **facts,

@@ -18,7 +18,7 @@ from pydantic import ConfigDict, ValidationError
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.catalog.modalities import Modality
 from ccgr_data.catalog.names import Record
-from ccgr_data.errors import DataError
+from ccgr_data.errors import DataError, LostError
 from ccgr_data.ingest.convert import convert
 from ccgr_data.ingest.listing import Plan, SourceFile, gap
 from ccgr_data.store import Location, Store
@@ -96,7 +96,7 @@ class Builder:
         return Outcome(modality, subject, sha256 != replaces, faults)
 
     def _sequences(self, plan: Plan, old: Shard | None, faults: list[Gap]) -> Iterator[Encoded]:
-        """The source's sequences, laid over the stored ones: ingest never drops a sequence."""
+        """The source's sequences, laid over the stored ones: no readable sequence is dropped."""
         stored = self._stored_rows(plan) if old else np.empty(0, ROW)
         numbers = {code: number for number, code in enumerate(stored["code"].tolist())}
         for code in sorted(plan.files.keys() | numbers.keys()):
@@ -114,12 +114,11 @@ class Builder:
                 row = stored[numbers[code] :][:1]
                 try:
                     [member] = self._store.read(plan.modality, row)
-                except DataError as error:
-                    raise DataError(
-                        f"{error}\nThe sources have no good copy of {format_key(code)} to mend it "
-                        "with. Name the source that it came from as well."
-                    ) from None
-                yield Encoded(code, int(row["frames"][0]), member)
+                except LostError:
+                    cause = "is lost from the store, and these sources have no good copy of it"
+                    faults.append(gap(format_key(code), cause, plan.modality, code))
+                else:
+                    yield Encoded(code, int(row["frames"][0]), member)
 
     def _stored_rows(self, plan: Plan) -> Rows:
         with self._lock:

@@ -22,6 +22,7 @@ from ccgr_data.store.manifest import MANIFEST, Contents, Gap, Index, Manifest
 from ccgr_data.store.reader import Reader
 from ccgr_data.threads import read_ahead
 
+_PUBLISHED = f"{JOURNAL}/published"
 _STILL_EMPTY = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
@@ -38,6 +39,15 @@ def claimed(location: Location) -> Iterator[None]:
     if location.folder and location.folder.is_file():
         raise UsageError(f"{location} is a file. Choose a new or empty folder.")
     present = location.sizes("").keys() - _STILL_EMPTY
+    if (
+        MANIFEST not in present
+        and present & {*MODALITIES}
+        and location.size(_PUBLISHED) is not None
+    ):
+        raise DataError(
+            f"{location} has lost its {MANIFEST}, and ingest would overwrite its shards. "
+            "Put the manifest back, or choose a new folder."
+        )
     if present and JOURNAL not in present and not existing_store(location):
         raise UsageError(
             f"{location} is not a store and is not empty (it has {min(present)!r}). "
@@ -71,8 +81,8 @@ def commit(
             modalities[modality], rows = _merge(location, store, modality, changed)
             own = {name: gap.key for name, gap in recorded.items() if gap.modality == modality}
             filled = np.isin([parse_key(key) if key else 0 for key in own.values()], rows["code"])
-            for name in compress(own, filled):
-                del recorded[name]
+            for mended in compress(own, filled):
+                del recorded[mended]
     if not modalities:
         return
     recorded |= {(gap.source, gap.modality): gap for gap in gaps}
@@ -83,6 +93,7 @@ def commit(
     new = Manifest(**(dict(old or {}) | fields))
     if new != old:
         location.write(MANIFEST, new.to_bytes())
+        location.write(_PUBLISHED, b"This root has had a manifest.\n")
         _settle(location, new)
     for modality, contents in new.modalities.items():
         for name in location.sizes(modality).keys() - {contents.index.path}:

@@ -19,6 +19,9 @@ _CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "de
 _TAG = re.compile(
     r"(?:(?<![a-z])|(?<=over)|(?<=avi))(sil|par|pose|rgb|ratio)(?:houette|sing)?s?(?![a-z])"
 )
+_UNFINISHED = re.compile(
+    r"\.(pkl|avi)\.(part|partial|crdownload|download|tmp|gz|bz2|xz|zst|zip|7z)$"
+)
 _WALKS = {name.lower() for walk in catalog.WALKS for name in (walk.name, walk.folder)}
 _VIEWS = {view.folder.removesuffix(".avi") for view in catalog.VIEWS}
 
@@ -44,6 +47,8 @@ def identify(parts: Sequence[str]) -> tuple[Modality, int] | None:
     subject, walk, view, name = ("", "", "", "", *parts)[-4:]
     stem, _, ending = name.lower().rpartition(".")
     tags = set(_TAG.findall(stem))
+    if tags - {"ratio"} and _UNFINISHED.search(name.lower()):
+        raise DataError("is compressed or not fully downloaded")
     if ending not in ("pkl", "pickle", "avi") or "ratio" in tags:
         return None
     if not tags and not any(map(_is_walk_or_view, (walk, view))):

@@ -32,8 +32,10 @@ class DataSet(Dataset[Item]):
     """
 
     def __init__(self, data_cfg: Mapping[str, Any], training: bool) -> None:
-        if missing := {"dataset_root", "dataset_partition"} - data_cfg.keys():
-            raise UsageError(f"data_cfg needs {' and '.join(sorted(missing))}.")
+        if missing := [
+            key for key in ("dataset_root", "dataset_partition") if not data_cfg.get(key)
+        ]:
+            raise UsageError(f"data_cfg needs {' and '.join(missing)}.")
         modalities = _modalities(data_cfg.get("data_in_use") or "sil")
         partition = read_partition(data_cfg["dataset_partition"])
         store = open_store(data_cfg["dataset_root"], data_cfg.get("storage_options"))

@@ -2,7 +2,7 @@
 
 from ccgr_data.loading import transforms
 from ccgr_data.loading.batches import Batches, IdentityBatches
-from ccgr_data.loading.collate import Batch, Sample, collate
+from ccgr_data.loading.collation import Batch, Sample, collate
 from ccgr_data.loading.dataset import CCGR
 from ccgr_data.loading.frames import Frames
 

@@ -13,7 +13,7 @@ from ccgr_data.catalog.hashing import mix
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import whole_number
-from ccgr_data.loading.collate import Batch
+from ccgr_data.loading.collation import Batch
 from ccgr_data.loading.decoder import Fetched
 from ccgr_data.loading.delivery import Delivery, Parcel, check_target
 from ccgr_data.loading.order import Purpose, identity_rows, share

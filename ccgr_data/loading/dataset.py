@@ -18,7 +18,7 @@ from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.batches import Batches, Device, IdentityBatches, Output
-from ccgr_data.loading.collate import Sample
+from ccgr_data.loading.collation import Sample
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.frames import Frames
 from ccgr_data.loading.passes import Passes
@@ -179,6 +179,14 @@ class CCGR(Resumable):
         from ccgr_data.loading.webdataset import as_pipeline
 
         return as_pipeline(self, self._subset)
+
+    def state_dict(self) -> dict[str, Any]:
+        begun = self._passes.begun
+        if begun and not begun.finished and begun is not self._cursor:
+            raise UsageError(
+                "This pass is being made by ds.batches(...). Save that stream's state_dict()."
+            )
+        return super().state_dict()
 
     def _settings(self) -> dict[str, Any]:
         return self._plan.pass_settings("samples")

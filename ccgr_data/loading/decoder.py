@@ -12,7 +12,7 @@ from ccgr_data.catalog import Modality
 from ccgr_data.catalog.hashing import Hashes
 from ccgr_data.catalog.modalities import joints_of
 from ccgr_data.loading import transforms
-from ccgr_data.loading.collate import Batch, Sample, check_frame_size, collate
+from ccgr_data.loading.collation import Batch, Sample, check_frame_size, collate
 from ccgr_data.loading.delivery import IMAGES, Delivery
 from ccgr_data.loading.frames import Frames
 from ccgr_data.loading.order import Numbers

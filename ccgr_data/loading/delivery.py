@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from ccgr_data.errors import UsageError
-from ccgr_data.loading.collate import Batch
+from ccgr_data.loading.collation import Batch
 from ccgr_data.loading.recycling import Recycler
 
 IMAGES = ("silhouette", "parsing", "rgb")
@@ -28,8 +28,10 @@ def check_target(device: Any, dtype: Any) -> torch.device:
         target = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError):
         raise UsageError(f"device must be like 'cpu' or 'cuda:0'; got {device!r}.") from None
-    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"device is {device!r}, but torch sees {torch.cuda.device_count()} GPUs.")
+    if target.type != "cpu":
+        present = getattr(getattr(torch, target.type, None), "device_count", int)()
+        if (target.index or 0) >= present:
+            raise UsageError(f"device is {device!r}, but torch sees {present} of that kind.")
     return target
 
 

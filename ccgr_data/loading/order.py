@@ -24,6 +24,7 @@ class Purpose(IntEnum):
     SUBJECTS = 3
     SEQUENCES = 4
     IDENTITY_CLIPS = 5
+    DEAL = 6
 
 
 def below(seeds: Hashes, bounds: Numbers | int) -> Numbers:
@@ -52,14 +53,19 @@ def draw(seeds: Hashes, populations: Numbers, counts: Numbers) -> Numbers:
 def pass_order(codes: Codes, rank: Rank, shuffle: bool, seed: int, epoch: int) -> Numbers:
     """One rank's rows for one pass.
 
-    Shuffled, the first few are repeated at the end so that no rank runs out before another.
-    Otherwise each row goes to exactly one rank, in blocks that keep neighbours together.
+    Unshuffled, each row goes to exactly one rank, in blocks that keep neighbours together.
+    Shuffled, a few rows are dealt twice so that no rank runs out before another. The deal does not
+    depend on the epoch, so ranks that disagree on it, after one took a peek, still never overlap.
     """
+    mine = np.arange(len(codes))
     if not shuffle:
-        return share(np.arange(len(codes)), rank)
-    order = np.argsort(mix(seed, Purpose.SHUFFLE, epoch, codes))
-    padded = np.resize(order, pass_length(len(codes), rank, shuffle) * rank.world_size)
-    return padded[rank.rank :: rank.world_size]
+        return share(mine, rank)
+    if rank.world_size > 1:
+        deck = np.argsort(mix(seed, Purpose.DEAL, codes))
+        mine = share(
+            np.resize(deck, pass_length(len(codes), rank, shuffle) * rank.world_size), rank
+        )
+    return mine[np.argsort(mix(seed, Purpose.SHUFFLE, epoch, codes[mine]))]
 
 
 def pass_length(count: int, rank: Rank, shuffle: bool) -> int:

@@ -38,6 +38,8 @@ class Passes:
     def __init__(self) -> None:
         self._memory = torch.zeros(1 + _HISTORY, _COLUMNS, dtype=torch.int64)
         self._owner = 0
+        #: The latest pass of this process.
+        self.begun: Cursor | None = None
         self._settings()[:] = (-1, 1, 0, 0)
         _everywhere.add(self)
 
@@ -52,19 +54,20 @@ class Passes:
     def begin(self) -> Cursor:
         """Start a pass, or join the one that another worker of this DataLoader has started."""
         worker = get_worker_info()
-        column, token = (worker.id + 1, (worker.seed - worker.id) % 2**31) if worker else (0, 0)
+        column = worker.id + 1 if worker else 0
         if column >= _COLUMNS:
             raise UsageError(f"A DataLoader may have up to {_COLUMNS - 1} workers.")
+        token = hash((worker.seed - worker.id, worker.num_workers)) % 2**31 if worker else 0
         notes = self._notes().copy()
         numbers = notes & _NUMBER
-        ours = np.where(notes >> 32 == token, numbers, 0)
-        ours[:, 0] = 0
-        joining = (
-            worker and ours.max() > ours[:, column].max() and ours.max() >= self._settings()[1]
-        )
-        number = int(ours.max() if joining else numbers.max() + 1)
+        latest = int(numbers.max())
+        # Older passes are over, and their notes may be partly overwritten.
+        recent = numbers >= max(latest + 1 - _HISTORY, self._settings()[1])
+        ours = np.where(recent & (notes >> 32 == token), numbers, 0)
+        number = int(ours.max()) if worker and ours.max() > ours[:, column].max() else latest + 1
         self._notes()[number % _HISTORY, column] = token << 32 | number
-        return self._cursor(number)
+        self.begun = self._cursor(number)
+        return self.begun
 
     def upcoming(self) -> Cursor:
         return self._cursor(self._latest() + 1)
@@ -85,6 +88,13 @@ class Passes:
     def anchor(self, number: int, epoch: int, position: int) -> None:
         """Make the numbered pass this epoch, from this position. Later ones follow on, whole."""
         self._settings()[1:] = (number, epoch, position)
+
+    def resume(self, epoch: int, position: int) -> None:
+        """Make the next pass carry on from here. Part-way through an epoch, this outranks a pin."""
+        self.anchor(self._latest() + 1, epoch, position)
+        self.begun = None
+        if position and self._settings()[0] >= 0:
+            self.pin(epoch)
 
     def _cursor(self, number: int) -> Cursor:
         pinned, anchor, anchor_epoch, position = self._settings().tolist()

@@ -14,7 +14,7 @@ _SPARES = 4
 
 class Recycler:
     def __init__(self) -> None:
-        self._free: dict[int, deque[NDArray[np.uint8]]] = defaultdict(lambda: deque([], _SPARES))
+        self._free: dict[int, deque[NDArray[np.uint8]]] = defaultdict(lambda: deque(maxlen=_SPARES))
 
     def take(self, size: int) -> NDArray[np.uint8]:
         """Uninitialised bytes. A tensor made from them keeps them out of reuse while it lives."""

@@ -47,10 +47,10 @@ class Resumable(IterableDataset[Item]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass carry on from a state. Nothing is replayed."""
-        if state.get("version") != STATE_VERSION:
+        if (version := isinstance(state, Mapping) and state.get("version")) != STATE_VERSION:
             raise UsageError(
-                f"This release reads loader states of version {STATE_VERSION}; "
-                f"got version {state.get('version')!r}."
+                f"A state is what state_dict() returns, in version {STATE_VERSION}; "
+                f"got {f'version {version!r}' if version else type(state).__name__}."
             )
         here = {"version": STATE_VERSION, **self._settings()}
         differences = [
@@ -63,7 +63,7 @@ class Resumable(IterableDataset[Item]):
         epoch, position = (whole_number(n, state.get(n), 0) for n in ("epoch", "position"))
         self._cursor = None
         if not get_worker_info():  # in a worker, the iterator's own state follows
-            self._passes.anchor(self._passes.upcoming().number, epoch, position)
+            self._passes.resume(epoch, position)
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:

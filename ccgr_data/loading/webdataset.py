@@ -5,7 +5,7 @@ from typing import Any
 
 import webdataset as wds
 
-from ccgr_data.loading.collate import Sample
+from ccgr_data.loading.collation import Sample
 from ccgr_data.loading.subset import Subset
 
 

@@ -3,12 +3,12 @@
 import hashlib
 import json
 import mmap
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -109,10 +109,10 @@ def _mapped(location: Location, shard: Shard) -> Iterator[mmap.mmap]:
     """The shard as a memory map, since one of video is gigabytes long."""
     with ExitStack() as stack:
         with location.reaching(shard.path) as path:
-            file = stack.enter_context(location.fs.open(path, "rb"))
+            local = Path(path)
             if not location.folder:
-                remote, file = file, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(remote, file, 2**24)
-                file.flush()
+                local = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "shard"
+                location.fs.get_file(path, str(local))
+            file = stack.enter_context(local.open("rb"))
             data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         yield data

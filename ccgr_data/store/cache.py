@@ -23,12 +23,14 @@ from ccgr_data.store.manifest import File
 from ccgr_data.store.ranges import Range, read_files
 
 _BLOCK = 4096
-# A process spends only this share of the room before it looks again, since others write too.
-_SHARE = 1 / 32
+# Others write too, so a process looks again after this share of the room or this many seconds.
+_SHARE = 1 / 128
+_SECONDS = 2.0
 
 
 def cache_home() -> Path:
-    return Path(os.environ.get("CCGR_CACHE") or user_cache_path("ccgr-data", appauthor=False))
+    default = user_cache_path("ccgr-data", appauthor=False)
+    return Path(os.environ.get("CCGR_CACHE") or default).expanduser()
 
 
 class Cache:
@@ -45,8 +47,8 @@ class Cache:
             raise UsageError(f"A cache size is bytes or text like '50GB'; got {cap!r}.") from None
         #: Writes that found no room.
         self.refusals = 0
-        self._allowance = 0.0
-        self._full_until = 0.0
+        self._room = self._allowance = self._good_until = 0.0
+        self._spender = 0
 
     def mirrors(self) -> list[Path]:
         return list(self.folder.glob("[0-9a-f]" * 64 + ".mirror"))
@@ -118,16 +120,17 @@ class Cache:
             return os.open(path, flags, 0o600)
 
     def _admit(self, size: int) -> bool:
-        if size > self._allowance:
-            if time.monotonic() < self._full_until:
-                return False
+        # A worker must not spend the allowance that it inherits.
+        stale = self._spender != os.getpid() or time.monotonic() > self._good_until
+        if stale or self._allowance < size <= self._room:
             used = self.used()
-            room = self.cap(used) - used
-            if size > room:
-                self._full_until = time.monotonic() + 10 * (room < 2**20)
-                return False
-            self._allowance = max(size, room * _SHARE)
+            self._room = self.cap(used) - used
+            self._allowance = max(size, self._room * _SHARE)
+            self._spender, self._good_until = os.getpid(), time.monotonic() + _SECONDS
+        if size > self._room:
+            return False
         self._allowance -= size
+        self._room -= size
         return True
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,7 +17,13 @@ from ccgr_data.files import atomic_write
 CONNECTIONS = 128
 
 _S3_CONFIG = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 3}}
-_SECRETS = re.compile(r"(?<=://)\S*@|\?[^\s'\"]+|Credential=\S+")
+_SECRETS = re.compile(
+    r"""(?<=://)[^/\s:]*:(?!\d+/)\S*@  # user and password, even one with an unescaped slash
+      | (?<=://)[^/\s]*@
+      | \?[^\s'"]+
+      | Credential=\S+""",
+    re.VERBOSE,
+)
 
 
 def without_secrets(text: object) -> str:
@@ -41,7 +48,7 @@ class Location:
         if "://" not in self._url or self._url.startswith("file://"):
             self.folder = Path(self._url.removeprefix("file://")).expanduser().resolve()
         self._name = name or str(self.folder or without_secrets(self._url))
-        # Filesystems inherited through fork are unusable, but closing one would break the parent's.
+        # A filesystem inherited through fork is unusable.
         self._by_process: dict[int, tuple[Any, str]] = {}
 
     def __str__(self) -> str:
@@ -58,7 +65,7 @@ class Location:
         """The name by which `fs` knows a file."""
         root = self._connection()[1]
         root, mark, query = root.partition("?") if "://" in root else (root, "", "")
-        return f"{root.rstrip('/')}/{name}{mark}{query}"
+        return f"{root.rstrip('/')}/{name}{mark}{query}" if root else name
 
     @contextmanager
     def reaching(self, name: str) -> Iterator[str]:
@@ -149,3 +156,16 @@ class Location:
             return fsspec.core.url_to_fs(self._url, **options)
         except Exception as error:
             raise UsageError(f"Cannot open {self}: {without_secrets(error)}") from None
+
+
+_at_last_fork: list[Any] = []
+
+
+def _keep_s3_clients() -> None:
+    """fsspec drops its instances in a child, and their finalisers close the parent's sockets."""
+    if s3fs := sys.modules.get("s3fs"):
+        _at_last_fork[:] = s3fs.S3FileSystem._cache.values()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_keep_s3_clients)

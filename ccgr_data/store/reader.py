@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
 from ccgr_data.catalog.keys import format_key
-from ccgr_data.errors import DataError
+from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.cache import Cache
 from ccgr_data.store.codec import Member
 from ccgr_data.store.location import Location
@@ -81,7 +81,7 @@ class Reader:
         bodies = []
         for part, body in zip(ranges, self._remote().fetch(requests), strict=True):
             if isinstance(body, DataError):
-                raise self._error(job.spans[part.spans[0]], str(body))
+                raise self._error(job.spans[part.spans[0]], body)
             if self.cache:
                 self.cache.write(part, body)
             bodies.append(body)
@@ -94,20 +94,24 @@ class Reader:
             self._by_process.setdefault(os.getpid(), Remote(self.location))
         return self._by_process[os.getpid()]
 
-    def _diagnose(self, span: Span) -> str:
+    def _diagnose(self, span: Span) -> DataError:
         if self.location.folder:
             try:
                 with (self.location.folder / span.file.path).open("rb") as file:
                     size = os.fstat(file.fileno()).st_size
+                    file.seek(span.offset)
+                    file.read(span.size)
+            except FileNotFoundError:
+                return LostError("the file is missing")
             except OSError as error:
-                return str(error.strerror).lower()
+                return DataError(str(error.strerror).lower())
             if size != span.file.size:
-                return f"the file has {size:,} bytes and should have {span.file.size:,}"
-        return "its checksum does not match"
+                return LostError(f"the file has {size:,} bytes and should have {span.file.size:,}")
+        return LostError("its checksum does not match")
 
-    def _error(self, span: Span, cause: str) -> DataError:
+    def _error(self, span: Span, cause: DataError) -> DataError:
         what = "" if span.code is None else f"{format_key(span.code)} from "
-        return DataError(
+        return type(cause)(
             f"Cannot read {what}{self.location}/{span.file.path}: {cause}. "
             "`ccgr verify` lists all that is wrong with a store."
         )

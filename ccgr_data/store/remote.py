@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fsspec.asyn import get_loop
 
-from ccgr_data.errors import DataError
+from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.location import CONNECTIONS, Location, without_secrets
 from ccgr_data.store.signed import RefusedError, SignedReader, TransferError
 from ccgr_data.threads import stop_if_abandoned
@@ -86,7 +86,7 @@ class Remote:
                 raise TransferError(f"got {len(body):,} of {size:,} bytes")
             except FileNotFoundError:
                 if exact:
-                    return DataError("the file is missing")
+                    return LostError("the file is missing")
                 raise FileNotFoundError(name) from None
             except Exception as error:  # each filesystem has its own kinds
                 kind = "" if isinstance(error, TransferError) else f"{type(error).__name__} "

@@ -18,7 +18,7 @@ from ccgr_data.ranks import current_rank, gather
 from ccgr_data.training.collective import in_rank_order, on_first_rank
 from ccgr_data.training.devices import working_on
 from ccgr_data.training.models import GaitModel
-from ccgr_data.training.recipes import LONGEST
+from ccgr_data.training.recipes import LONGEST, is_mini
 from ccgr_data.training.runs import Location, Run, load_checkpoint, restore_model
 from ccgr_data.training.settings import Settings
 from ccgr_data.training.trainer import model_input
@@ -44,6 +44,9 @@ class HeldOut:
         self.run = run
         self.ds = CCGR(root or run.root, modality=run.recipe.modality, **chosen, **settings.loader)
         self._one_probe = Selection(**chosen).filters.get("preset", [None])[0] in DRAWS
+        # A store that began as Mini keeps its gallery when the full set is added.
+        by_gallery = self.ds.gallery and not self._one_probe and is_mini(self.ds)
+        self._gallery = self.ds.gallery if by_gallery else None
         self._threads = settings.threads
         seen = set(run.subjects) & set(self.ds.subjects)
         if seen and self.ds.synthetic == run.synthetic and "split" not in filters:
@@ -61,7 +64,7 @@ class HeldOut:
                 blocks,
                 self.ds.table["key"].to_pylist(),
                 flatten=self.run.recipe.model in _FLATTENED,
-                gallery=None if self._one_probe else self.ds.gallery or None,
+                gallery=self._gallery,
                 one_probe=self._one_probe,
                 synthetic=self.run.synthetic or self.ds.synthetic,
             )

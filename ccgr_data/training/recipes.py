@@ -129,9 +129,9 @@ class Recipe(Record):
 
 
 def is_mini(ds: CCGR) -> bool:
-    """Whether the data is shaped as Mini is: one view of each walk, and not always the same."""
+    """Whether the data is shaped as Mini is: about one view of a walk, and not always the same."""
     walks, views = (ds.table.group_by(by).aggregate([]) for by in (["subject", "walk"], ["view"]))
-    return len(walks) == len(ds) and len(views) > 1
+    return len(ds) < 1.5 * len(walks) and len(views) > 1
 
 
 def _explain(fault: Any) -> str:

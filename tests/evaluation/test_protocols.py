@@ -209,3 +209,9 @@ def test_wrong_use_is_named(options, message):
 def test_one_subject_is_refused():
     with pytest.raises(UsageError, match="two subjects"):
         evaluate(*make(subjects=1))
+
+
+def test_a_gallery_of_one_subject_gives_no_score():
+    keys = ["0601/BG/L1-000", "0601/CL/L1-090", "0602/BG/L1-000"]
+    with pytest.raises(UsageError, match="at least two subjects"):
+        evaluate(np.eye(3), keys, gallery=keys[:1])

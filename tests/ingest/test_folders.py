@@ -210,6 +210,7 @@ def test_odd_sequences_are_stored_and_counted(ccgr, tmp_path):
         ("1/BG1/10_3.avi/10_3sil.pkl", "1/BG1/10_3.avi is not in the catalog. Unknown view"),
         ("1001/BG1/0_3.avi/0_3sil.pkl", "1001 is not in the catalog"),
         ("1/BG1/0_3.avi/0_3sil-1-BG1 (1).pkl", "is one of 2 files"),
+        ("1/BG1/0_3.avi/0_3sil.pkl.part", "not fully downloaded"),
         ("1/BG1/0_3.avi/0_3.pkl", "does not say which"),
         ("1/BG1/0_3sil-1-BG1.pkl", "lies in a walk's folder"),
     ],

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from ccgr_data import CCGR, DataError, UsageError
 from ccgr_data.ingest import ingest
-from ccgr_data.store import Location
+from ccgr_data.store import Location, Store
 from ccgr_data.verify import verify
 from tests import processes, servers, trees
 from tests.trees import array_for, put, store_files, write_tree
@@ -83,6 +83,25 @@ def test_a_deleted_file_is_restored(tmp_path, lost):
     next(root.folder.glob(lost)).unlink()
     ingest([source], root)
     assert store_files(root.folder) == before
+
+
+def test_mending_a_shard_keeps_all_that_can_be_kept(tmp_path):
+    keys, root = trees.KEYS[:3], Location(tmp_path / "store")
+    ingest([write_tree(tmp_path / "all", keys, ["pose"])], root)
+    shard, offsets = root.folder / "pose/0001.tar", Store(root).rows("pose")["offset"]
+    data = bytearray(shard.read_bytes())
+    data[offsets[0]] = data[offsets[1]] = 0
+    shard.write_bytes(data)
+    [fault] = ingest([write_tree(tmp_path / "first", keys[:1], ["pose"])], root).faults
+    assert (fault.key, "is lost" in fault.cause) == (keys[1], True)
+    assert [sample["key"] for sample in CCGR(root.folder, modality="pose")] == keys[::2]
+
+
+def test_shards_are_not_overwritten_when_the_manifest_is_lost(tmp_path, tree):
+    ingest([tree], Location(tmp_path / "store"))
+    (tmp_path / "store/manifest.json").unlink()
+    with pytest.raises(DataError, match="has lost its manifest"):
+        ingest([write_tree(tmp_path / "part", KEYS)], Location(tmp_path / "store"))
 
 
 class KilledError(BaseException):

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -72,10 +73,26 @@ def test_each_pass_differs_until_set_epoch_pins_it(root, context, persistent):
 def test_passes_are_counted_across_loaders_of_any_size(root):
     ds = CCGR(root, frames=3, shuffle=True)
     for number, workers in enumerate([0, 3, 1, 0, 2]):
+        torch.manual_seed(0)
         assert digests(DataLoader(ds, None, num_workers=workers)) == epoch(root, number)
     next(iter(DataLoader(ds, None, num_workers=2)))
     assert digests(DataLoader(copy.deepcopy(ds), None, num_workers=2)) == epoch(root, 6)
     assert digests(ds) == epoch(root, 6)
+
+
+def test_a_worker_never_joins_a_finished_pass_whose_loader_had_the_same_seed(root):
+    ds = CCGR(root, frames=3, shuffle=True)
+    for number, workers in enumerate([1, 2, 1, 1, 1, 1, 2, 2]):
+        torch.manual_seed(0)
+        late = {"worker_init_fn": lambda worker, n=number: time.sleep(0.05 * (worker == (n > 1)))}
+        assert digests(DataLoader(ds, None, num_workers=workers, **late)) == epoch(root, number)
+
+
+def test_a_peek_on_one_rank_does_not_make_the_shares_overlap(root):
+    first, second = (CCGR(root, shuffle=True, rank=rank, world_size=2) for rank in range(2))
+    next(iter(first))
+    assert set(keys(first) + keys(second)) == set(TRAIN_KEYS)
+    assert keys(first) != keys(first)
 
 
 def test_two_loaders_at_once_each_make_a_whole_pass(root):

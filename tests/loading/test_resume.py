@@ -86,7 +86,7 @@ def test_identity_batches_resume_on_other_ranks_and_workers_and_replay_nothing(r
     assert take(DataLoader(resumed, None, num_workers=2), 3) == take(stream(), 8)[5:]
 
     reads, read = [], Store.read
-    monkeypatch.setattr(Store, "read", lambda *call: reads.append(call) or read(*call))
+    monkeypatch.setattr(Store, "read", lambda *a, **k: reads.append(a) or read(*a, **k))
     resumed.load_state_dict(state | {"position": 10**9})
     take(resumed, 1)
     assert 0 < len(reads) < 10
@@ -101,6 +101,23 @@ def test_a_state_loaded_before_a_plain_dataloader_shortens_one_epoch_only(root, 
     assert digests(loader) + digests(loader) == (digests(unbroken) + digests(unbroken))[3:]
     with pytest.raises(UsageError, match="StatefulDataLoader"):
         resumed.state_dict()
+
+
+def test_a_state_outranks_an_earlier_set_epoch(root):
+    first, resumed = CCGR(root, **SMALL), CCGR(root, **SMALL)
+    take(first, 3)
+    resumed.set_epoch(5)
+    resumed.load_state_dict(first.state_dict())
+    assert digests(resumed) == digests(CCGR(root, **SMALL))[3:]
+
+
+def test_the_datasets_state_does_not_pass_for_its_streams(root):
+    ds = CCGR(root, **SMALL)
+    take(ds.batches(2), 1)
+    with pytest.raises(UsageError, match="that stream's state_dict"):
+        ds.state_dict()
+    with pytest.raises(UsageError, match="got NoneType"):
+        ds.load_state_dict(None)
 
 
 def test_an_iterator_that_is_never_used_costs_no_epoch(root):

@@ -1,5 +1,6 @@
 import errno
 import json
+import multiprocessing
 import os
 import shutil
 import stat
@@ -11,7 +12,8 @@ import pytest
 
 from ccgr_data import CCGR, UsageError
 from ccgr_data.ingest import ingest
-from ccgr_data.store import Cache, Location
+from ccgr_data.store import Cache, Location, Store
+from ccgr_data.store.ranges import Range
 from tests import processes, servers, trees
 from tests.loading.checks import digests, take
 
@@ -89,6 +91,18 @@ def test_the_cache_is_private_and_keeps_to_its_cap(cached, folder, root):
     assert all(stat.S_IMODE(p.stat().st_mode) & 0o077 == 0 for p in (folder, *folder.iterdir()))
     with pytest.raises(UsageError, match="capped at 60"):
         cached(cache_size="60kB").download()
+
+
+def test_workers_do_not_spend_their_parents_allowance(folder, root):
+    cache, shard = Cache(folder, 2**23), Store(Location(root)).shards["pose"][1]
+    cache.write(Range(shard, 0, 1, []), b"x")
+    (folder / f"{'0' * 64}.mirror").write_bytes(b"x" * 2**23)  # another job fills the cache
+    used = cache.used()
+    write = (Range(shard, 2**20, 2**20 + 1, []), b"x")
+    worker = multiprocessing.get_context("fork").Process(target=cache.write, args=write)
+    worker.start()
+    worker.join()
+    assert (worker.exitcode, cache.used()) == (0, used)
 
 
 def test_the_default_cap_is_half_of_the_free_disk(cached, folder, monkeypatch):

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import random
+import shutil
 import threading
 import traceback
 
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 from ccgr_data import CCGR, DataError
 from ccgr_data.store import Location, Store, remote
 from ccgr_data.verify import verify
-from tests import servers, trees
+from tests import processes, servers, trees
 from tests.loading.checks import digests, take
 
 
@@ -132,6 +133,49 @@ def test_read_ahead_is_bounded(open_s3, proxy):
     list(itertools.islice(batches, 3))
     threading.Event().wait(0.5)
     assert 3 < len(proxy.shard_requests) <= 10
+
+
+def test_a_program_can_exit_while_it_holds_a_stalled_stream(s3_root, proxy):
+    proxy.fault = lambda request: None if request.path.endswith("0001.tar") else "stall"
+    script = f"""
+from ccgr_data import CCGR
+batches = iter(CCGR({s3_root!r}, cache=False, storage_options={proxy.options!r}).batches(20))
+next(batches)
+"""
+    processes.python("-c", script)
+    assert len(proxy.shard_requests) <= 1 + 4  # none was waited out and tried again
+
+
+def test_workers_leave_the_users_own_s3_client_alone(s3_root, proxy):
+    script = f"""
+import gc, s3fs
+from torch.utils.data import DataLoader
+from ccgr_data import CCGR
+s3fs.S3FileSystem(**{proxy.options!r}).ls("ccgr")
+ds = CCGR({s3_root!r}, cache=False, storage_options={proxy.options!r})
+list(DataLoader(ds, None, num_workers=2, worker_init_fn=lambda _: gc.collect()))
+"""
+    job = processes.start("-c", script)
+    assert ("Traceback" in job.communicate()[1], job.returncode) == (False, 0)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://ccgr/alice@lab/store", "s3://ccgr/alice@lab/store"),
+        ("http://host:80/a@b", "http://host:80/a@b"),
+        ("s3://key:sec/ret@ccgr/store", "s3://ccgr/store"),
+        ("https://token@host/store?signature=1", "https://host/store"),
+    ],
+)
+def test_a_roots_name_loses_its_credentials_and_nothing_else(url, shown):
+    assert str(Location(url)) == shown
+
+
+def test_verify_works_where_files_cannot_be_listed(root, tmp_path):
+    assert verify(f"zip://::{shutil.make_archive(tmp_path / 'store', 'zip', root)}").ok
+    with servers.plain_http(root) as url:
+        assert verify(url).ok
 
 
 def test_any_other_filesystem(root):

@@ -131,6 +131,13 @@ def test_mini_gets_its_own_recipe_and_protocol(ccgr, tmp_path, has_gallery):
     assert ("--partition CCGR-MINI.json" in result.err) != has_gallery
 
 
+def test_minis_gallery_is_not_used_on_a_dense_store(tmp_path):
+    cells = [f"{walk}/{view}" for walk in ("NM1", "BG") for view in ("L1-000", "L1-090")]
+    keys = [f"{subject:04d}/{cell}" for subject in (1, 2, 601, 602) for cell in cells]
+    root = make_store(tmp_path, keys, partition=Partition([], [], keys[8::4]))
+    assert train(tiny("gaitbase", steps=1), tmp_path / "run", root).protocol == "hard"
+
+
 def test_all_that_a_demo_run_writes_says_synthetic(tmp_path):
     settings = Settings(tensorboard=True)
     recipe = tiny("gaitgraph", steps=2)

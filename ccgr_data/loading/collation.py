@@ -19,6 +19,8 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
 
     DataLoader(ds, batch_size=16, collate_fn=collate)
     """
+    if not isinstance(samples[0], Mapping):
+        raise UsageError(f"A transform must return a dict; got {type(samples[0]).__name__}.")
     batch = {}
     for name, first in samples[0].items():
         values = [sample[name] for sample in samples]
