@@ -8,6 +8,7 @@ The tree needs 64 x 64 silhouettes, parsing and pose, and at least 8 train subje
 import argparse
 import os
 import tempfile
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def main() -> None:
     parser.add_argument("tree", type=Path)
     parser.add_argument("sections", nargs="*", help="Default: all of them.")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create|lance is not fork-safe")
     with tempfile.TemporaryDirectory() as folder, remote.served(Path(folder)) as endpoint:
         tree, scratch = arguments.tree, Path(folder)
         root = scratch / "store"

@@ -42,7 +42,7 @@ def claimed(location: Location) -> Iterator[None]:
     if (
         MANIFEST not in present
         and present & {*MODALITIES}
-        and location.size(_PUBLISHED) is not None
+        and location.size(_PUBLISHED)
     ):
         raise DataError(
             f"{location} has lost its {MANIFEST}, and ingest would overwrite its shards. "
