@@ -20,6 +20,7 @@ Ints = TypeVar("Ints", int, NDArray[Any])
 
 #: The (walk, view) pairs of one subject.
 CELLS = len(WALKS) * len(VIEWS)
+_CELL_NAMES = [f"{walk.name}/{view.name}" for walk in WALKS for view in VIEWS]
 
 #: The sizes that the dataset's authors publish.
 PUBLISHED_SEQUENCES = {"CCGR": 1_580_617, "CCGR-Mini": 47_884}
@@ -40,8 +41,7 @@ def code_of(subject: object, walk_name: object, view_name: object) -> int:
 
 
 def format_key(code: int) -> str:
-    subject, walk_number, view_number = unpack(int(code))
-    return f"{subject:04d}/{WALKS[walk_number].name}/{VIEWS[view_number].name}"
+    return f"{code // CELLS:04d}/{_CELL_NAMES[code % CELLS]}"
 
 
 def parse_key(key: str) -> int:

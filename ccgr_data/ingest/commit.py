@@ -39,11 +39,7 @@ def claimed(location: Location) -> Iterator[None]:
     if location.folder and location.folder.is_file():
         raise UsageError(f"{location} is a file. Choose a new or empty folder.")
     present = location.sizes("").keys() - _STILL_EMPTY
-    if (
-        MANIFEST not in present
-        and present & {*MODALITIES}
-        and location.size(_PUBLISHED)
-    ):
+    if MANIFEST not in present and present & {*MODALITIES} and location.size(_PUBLISHED):
         raise DataError(
             f"{location} has lost its {MANIFEST}, and ingest would overwrite its shards. "
             "Put the manifest back, or choose a new folder."

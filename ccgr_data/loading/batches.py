@@ -1,6 +1,6 @@
 """The two batch streams: one pass in order, and endless P x K identity batches."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import count
 from typing import Any
@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from ccgr_data.catalog.hashing import mix
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.collation import Batch
 from ccgr_data.loading.decoder import Fetched
 from ccgr_data.loading.delivery import Delivery, Parcel, check_target
-from ccgr_data.loading.order import Purpose, identity_rows, share
+from ccgr_data.loading.order import identity_draws, share
 from ccgr_data.loading.passes import Passes
 from ccgr_data.loading.plan import Plan, default_threads, this_worker
 from ccgr_data.loading.resumable import Resumable, Steps
@@ -89,7 +88,7 @@ class IdentityBatches(Resumable):
         self._check_ranks()
         worker, workers = this_worker()
         first = position + (start + worker - position) % workers
-        jobs = (self._job(epoch, number) for number in count(first, workers))
+        jobs = self._jobs(epoch, count(first, workers))
         following = self._passes.upcoming().number
         with closing(self._output.batches(self._plan, jobs)) as batches:
             for done, batch in zip(count(first + 1, workers), batches, strict=False):
@@ -97,12 +96,11 @@ class IdentityBatches(Resumable):
                     self._passes.anchor(following, epoch, done)
                 yield done, batch
 
-    def _job(self, epoch: int, number: int) -> pipeline.Job:
+    def _jobs(self, epoch: int, numbers: Iterable[int]) -> Iterator[pipeline.Job]:
         subset, seed, rank = self._plan.decoder.subset, self._plan.seed, self._plan.rank
-        rows = identity_rows(subset.starts, self._subjects, self._sequences, seed, epoch, number)
-        # Seeded by slot, so that a sequence drawn twice gives two different clips.
-        seeds = mix(seed, Purpose.IDENTITY_CLIPS, epoch, number, np.arange(len(rows)))
-        return pipeline.single_job(subset, share(rows, rank), share(seeds, rank))
+        shape = (self._subjects, self._sequences)
+        for rows, seeds in identity_draws(subset.starts, *shape, seed, epoch, numbers):
+            yield pipeline.single_job(subset, share(rows, rank), share(seeds, rank))
 
     def _check_ranks(self) -> None:
         if (size := self._subjects * self._sequences) < (ranks := self._plan.rank.world_size):

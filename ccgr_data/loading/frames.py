@@ -41,7 +41,9 @@ class Frames:
     def pick(self, seeds: Hashes, lengths: Numbers) -> list[Numbers]:
         """Each sequence's frame numbers, which depend on its own seed and length alone."""
         low, high = self.count if isinstance(self.count, tuple) else (self.count, self.count)
-        counts = low + below(mix(seeds, 0), high - low + 1)
+        counts = np.full(len(seeds), low)
+        if high > low:
+            counts += below(mix(seeds, 0), high - low + 1)
         if not self.ordered:
             picks = draw(mix(seeds, 1), lengths, counts)
         else:

@@ -1,7 +1,8 @@
 """Which sequences come when. Everything here is a pure function of its arguments."""
 
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ from ccgr_data.ranks import Rank
 
 #: Row numbers, frame numbers or lengths.
 Numbers = NDArray[np.integer[Any]]
+
+Items = TypeVar("Items", NDArray[Any], range)
 
 _ITEM_BITS = np.uint64(2**16 - 1)  # room for any frame, subject or sequence number
 
@@ -70,21 +73,28 @@ def pass_order(codes: Codes, rank: Rank, shuffle: bool, seed: int, epoch: int) -
 
 def pass_length(count: int, rank: Rank, shuffle: bool) -> int:
     """`len(pass_order(...))`."""
-    each, extra = divmod(count, rank.world_size)
-    return each + (extra > 0 if shuffle else rank.rank < extra)
+    return -(-count // rank.world_size) if shuffle else len(share(range(count), rank))
 
 
-def identity_rows(
-    starts: Numbers, subjects: int, sequences: int, seed: int, epoch: int, number: int
-) -> Numbers:
-    """The rows of one identity batch. Subject s has rows `starts[s]` up to `starts[s + 1]`."""
-    everyone = np.array([len(starts) - 1])
-    [chosen] = draw(mix(seed, Purpose.SUBJECTS, epoch, number), everyone, np.array([subjects]))
-    seeds = mix(seed, Purpose.SEQUENCES, epoch, number, chosen)
-    within = draw(seeds, starts[chosen + 1] - starts[chosen], np.full(subjects, sequences))
-    return (starts[chosen, None] + within).ravel()
+def identity_draws(
+    starts: Numbers, subjects: int, sequences: int, seed: int, epoch: int, numbers: Iterable[int]
+) -> Iterator[tuple[Numbers, Hashes]]:
+    """The rows of each numbered identity batch, and the seeds of their clips.
+
+    Subject s has rows `starts[s]` up to `starts[s + 1]`. Clips are seeded by their place in the
+    batch, so that a sequence drawn twice gives two different ones.
+    """
+    purposes = np.array([Purpose.SUBJECTS, Purpose.SEQUENCES, Purpose.IDENTITY_CLIPS])
+    origins, sizes = mix(seed, purposes, epoch)[:, None], np.diff(starts)
+    for number in numbers:
+        for_subjects, for_sequences, for_clips = mix(origins, number)
+        [chosen] = draw(for_subjects, np.array([len(sizes)]), np.array([subjects]))
+        within = draw(mix(for_sequences, chosen), sizes[chosen], np.full(subjects, sequences))
+        yield (starts[chosen, None] + within).ravel(), mix(for_clips, np.arange(within.size))
 
 
-def share(items: NDArray[Any], rank: Rank) -> NDArray[Any]:
+def share(items: Items, rank: Rank) -> Items:
     """A rank's contiguous block of `items`."""
-    return np.array_split(items, rank.world_size)[rank.rank]
+    each, extra = divmod(len(items), rank.world_size)
+    start, stop = (each * number + min(number, extra) for number in (rank.rank, rank.rank + 1))
+    return items[start:stop]

@@ -20,7 +20,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from ccgr_data.errors import UsageError
 from ccgr_data.store.manifest import File
-from ccgr_data.store.ranges import Range, read_files
+from ccgr_data.store.ranges import BINARY, Range
 
 _BLOCK = 4096
 # Others write too, so a process looks again after this share of the room or this many seconds.
@@ -71,14 +71,11 @@ class Cache:
         for mirror in self.mirrors():
             mirror.unlink(missing_ok=True)
 
-    def read(self, ranges: Sequence[Range]) -> list[bytes]:
-        return read_files(ranges, self._mirror)
-
     def write(self, part: Range, body: bytes) -> None:
         """Keep the bytes if there is room. A full or read-only disk is not an error."""
         with suppress(OSError):
             if self._admit(len(body) + 2 * _BLOCK):
-                with os.fdopen(self._open(self._mirror(part.file)), "r+b") as mirror:
+                with os.fdopen(self._open(self.mirror(part.file)), "r+b") as mirror:
                     mirror.seek(part.start)
                     mirror.write(body)
                 return
@@ -108,11 +105,11 @@ class Cache:
             _lock(locks, 0, 0, release=True)  # closing is not enough if a fork copied it
             os.close(locks)
 
-    def _mirror(self, file: File) -> str:
+    def mirror(self, file: File) -> str:
         return f"{self.folder}/{file.sha256}.mirror"
 
     def _open(self, path: str) -> int:
-        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        flags = os.O_RDWR | os.O_CREAT | BINARY
         try:
             return os.open(path, flags, 0o600)
         except FileNotFoundError:

@@ -1,12 +1,10 @@
-"""Byte ranges: merging neighbours, and reading them from local files."""
+"""Byte ranges: reading them from local files, and merging neighbours into one request."""
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from io import FileIO
-from itertools import groupby
-from operator import attrgetter
 from typing import NamedTuple
 
 from ccgr_data.store.manifest import File
@@ -31,7 +29,7 @@ class Span(NamedTuple):
 
 @dataclass(slots=True)
 class Range:
-    """One read, which serves the spans with these numbers."""
+    """One request, which serves the spans with these numbers."""
 
     file: File
     start: int
@@ -43,12 +41,8 @@ class Range:
         return self.stop - self.start
 
 
-#: Gives the bytes of each range. They may be short or wrong: the caller checks.
-Fetch = Callable[[Sequence[Range]], Sequence[bytes]]
-
-
 def merge(spans: Sequence[Span], numbers: Iterable[int], gap: int = NEIGHBOUR_GAP) -> list[Range]:
-    """The fewest reads that cover the numbered spans and cross no `gap` bytes between two."""
+    """The fewest requests that cover the numbered spans and cross no `gap` bytes between two."""
     ranges: list[Range] = []
     last = None
     for _, offset, number in sorted([(spans[n].file.path, spans[n].offset, n) for n in numbers]):
@@ -66,21 +60,31 @@ def merge(spans: Sequence[Span], numbers: Iterable[int], gap: int = NEIGHBOUR_GA
     return ranges
 
 
-def read_files(ranges: Sequence[Range], path_of: Callable[[File], str]) -> list[bytes]:
-    """Read from local files, one open at a time. What cannot be read comes back empty."""
-    bodies: list[bytes] = []
-    for _, group in groupby(ranges, attrgetter("file.path")):
-        parts = list(group)
-        try:
-            with open(path_of(parts[0].file), "rb", buffering=0) as file:  # noqa: PTH123
-                bodies += [_read_at(file, part.start, part.size) for part in parts]
-        except OSError:
-            bodies += [b""] * len(parts)
-    return bodies
+def read_files(
+    spans: Sequence[Span], numbers: Iterable[int], path_of: Callable[[File], str]
+) -> Iterator[tuple[int, bytes]]:
+    """Each numbered span's bytes, unchecked, with one file open at a time. Failures are left out.
+
+    Nothing is merged: the kernel's read-ahead does that for less.
+    """
+    by_file: dict[str, list[int]] = {}
+    for number in numbers:
+        by_file.setdefault(spans[number].file.path, []).append(number)
+    for own in by_file.values():
+        with suppress(OSError):
+            descriptor = os.open(path_of(spans[own[0]].file), os.O_RDONLY | BINARY)
+            try:
+                for number in own:
+                    yield number, _read_at(descriptor, spans[number].size, spans[number].offset)
+            finally:
+                os.close(descriptor)
 
 
-def _read_at(file: FileIO, start: int, size: int) -> bytes:
-    if sys.platform == "win32":
-        file.seek(start)
-        return file.read(size)
-    return os.pread(file.fileno(), size, start)
+if sys.platform == "win32":
+    BINARY = os.O_BINARY
+
+    def _read_at(descriptor: int, size: int, offset: int) -> bytes:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, size)
+else:
+    BINARY, _read_at = 0, os.pread

@@ -2,16 +2,17 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32  # the same CRC-32 as zlib's, ten times as fast
 
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.cache import Cache
 from ccgr_data.store.codec import Member
 from ccgr_data.store.location import Location
-from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Fetch, Range, Span, merge, read_files
+from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Range, Span, merge, read_files
 from ccgr_data.threads import stop_if_abandoned
 
 if TYPE_CHECKING:
@@ -50,42 +51,45 @@ class Reader:
 
     def read(self, spans: Sequence[Span], *, bridge: bool = False) -> list[Member]:
         """Each span's bytes, which have passed their checksum."""
-        # A disk gains nothing from bridging, and a cache may already have what lies in the gap.
-        bridge = bridge and not (self.location.folder or self.cache)
-        job = _Job(spans, BRIDGED_GAP if bridge else NEIGHBOUR_GAP)
+        job = _Job(spans)
         if folder := self.location.folder:
-            job.fill(lambda ranges: read_files(ranges, lambda file: f"{folder}/{file.path}"))
+            job.keep(read_files(spans, range(len(spans)), lambda file: f"{folder}/{file.path}"))
         else:
             if self.cache:
                 self._read_through(self.cache, job)
+            # A cache may already have what lies in a gap.
+            gap = BRIDGED_GAP if bridge and not self.cache else NEIGHBOUR_GAP
             for _ in range(_TRIES_FOR_A_CHECKSUM):
-                job.fill(lambda ranges: self._download(job, ranges))
+                if missing := job.missing():
+                    job.keep(self._download(spans, merge(spans, missing, gap)))
         for number in job.missing():
             raise self._error(spans[number], self._diagnose(spans[number]))
         return job.members  # type: ignore[return-value]
 
     def _read_through(self, cache: Cache, job: "_Job") -> None:
-        job.fill(cache.read)
+        spans = job.spans
+        job.keep(read_files(spans, range(len(spans)), cache.mirror))
         waiting, deadline = job.missing(), time.monotonic() + _LONGEST_WAIT
         while waiting and time.monotonic() < deadline:
-            with cache.claim(merge(job.spans, waiting)) as ranges:
+            with cache.claim(merge(spans, waiting)) as ranges:
                 mine = {number for part in ranges for number in part.spans}
-                job.fill(cache.read, mine)  # someone may have fetched them just now
-                job.fill(lambda ranges: self._download(job, ranges), mine)
+                job.keep(read_files(spans, mine, cache.mirror))  # perhaps fetched just now
+                if missing := job.missing(mine):
+                    job.keep(self._download(spans, merge(spans, missing)))
             if waiting := [number for number in waiting if number not in mine]:
                 stop_if_abandoned()
                 time.sleep(0.01)
 
-    def _download(self, job: "_Job", ranges: Sequence[Range]) -> list[bytes]:
+    def _download(self, spans: Sequence[Span], ranges: list[Range]) -> Iterator[tuple[int, Member]]:
         requests = [(part.file.path, part.start, part.stop) for part in ranges]
-        bodies = []
         for part, body in zip(ranges, self._remote().fetch(requests), strict=True):
             if isinstance(body, DataError):
-                raise self._error(job.spans[part.spans[0]], body)
+                raise self._error(spans[part.spans[0]], body)
             if self.cache:
                 self.cache.write(part, body)
-            bodies.append(body)
-        return bodies
+            for number in part.spans:
+                start = spans[number].offset - part.start
+                yield number, memoryview(body)[start : start + spans[number].size]
 
     def _remote(self) -> "Remote":
         if os.getpid() not in self._by_process:
@@ -120,20 +124,17 @@ class Reader:
 class _Job:
     """Spans, and the bytes found for them so far."""
 
-    def __init__(self, spans: Sequence[Span], gap: int) -> None:
-        self.spans, self._gap = spans, gap
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.spans = spans
         self.members: list[Member | None] = [None] * len(spans)
 
     def missing(self, among: Iterable[int] | None = None) -> list[int]:
         numbers = range(len(self.spans)) if among is None else among
         return [number for number in numbers if self.members[number] is None]
 
-    def fill(self, fetch: Fetch, among: Iterable[int] | None = None) -> None:
-        """Fetch the spans that are still missing, and keep those that pass their checksum."""
-        ranges = merge(self.spans, self.missing(among), self._gap)
-        for part, body in zip(ranges, fetch(ranges) if ranges else (), strict=True):
-            for number in part.spans:
-                _, offset, size, checksum, _ = self.spans[number]
-                member = memoryview(body)[offset - part.start : offset - part.start + size]
-                if len(member) == size and crc32(member) == checksum:
-                    self.members[number] = member
+    def keep(self, found: Iterable[tuple[int, Member]]) -> None:
+        """Keep those of the numbered spans' bytes that pass their checksum."""
+        for number, member in found:
+            span = self.spans[number]
+            if len(member) == span.size and crc32(member) == span.checksum:
+                self.members[number] = member

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -115,10 +116,10 @@ class Store:
         """Read rows, given in code order, in the largest ranges, so that the cache has them."""
         if self.location.folder:
             return
-        if (cache := self.reader.cache) is None:
+        if (mirrors := self.reader.cache) is None:
             raise UsageError("download() fills the cache, but this dataset has cache=False.")
         size = sum(int(rows["size"].sum()) for rows in selected.values())
-        if size > (cap := cache.cap(cache.used())):
+        if size > (cap := mirrors.cap(mirrors.used())):
             raise UsageError(
                 f"The selection is {decimal(size)}, but the cache is capped at {decimal(cap)}. "
                 "Raise cache_size, or give cache= a folder on a larger disk."
@@ -133,15 +134,15 @@ class Store:
             for spans in by_shard
             for part in merge(spans, range(len(spans)))
         )
-        refusals = cache.refusals
+        refusals = mirrors.refusals
         with (
             progress("Downloading", size) as advance,
             closing(read_ahead(self.reader.read, reads, _AT_ONCE, _AT_ONCE)) as results,
         ):
             for members in results:
-                if cache.refusals > refusals:
+                if mirrors.refusals > refusals:
                     raise UsageError(
-                        f"The cache in {cache.folder} is full or read-only. Free it with "
+                        f"The cache in {mirrors.folder} is full or read-only. Free it with "
                         "`ccgr cache --clear`, raise cache_size, or give cache= another folder."
                     )
                 advance(sum(map(len, members)))
@@ -154,6 +155,11 @@ class Store:
         ]
 
 
+@cache
+def _opaque(size: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size))
+
+
 def _take(array: NDArray[Any], picks: NDArray[Any]) -> NDArray[Any]:
     """`array[picks]`. Seen as one item each, cropped rows are copied twice as fast."""
-    return array.view(f"V{array.shape[-1] * array.itemsize}")[picks].view(array.dtype)
+    return array.view(_opaque(array.shape[-1] * array.itemsize))[picks].view(array.dtype)
