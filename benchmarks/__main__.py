@@ -2,7 +2,8 @@
 
     python -m benchmarks TREE [SECTION...]
 
-The tree needs 64 x 64 silhouettes, parsing and pose, and at least 8 train subjects. Linux only.
+The tree needs 64 x 64 silhouettes, parsing and pose, and at least 8 train subjects.
+It runs on Linux, with `minio` on the PATH.
 """
 
 import argparse

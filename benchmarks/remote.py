@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import s3fs
 
-from benchmarks.harness import best, judge, per_item, race, seconds, show
+from benchmarks.harness import best, drain, judge, per_item, race, seconds, show
 from benchmarks.local import CLIPS
 from ccgr_data import CCGR, catalog
 from ccgr_data.catalog.keys import CELLS
@@ -82,7 +83,7 @@ def filtered(tree: Path, endpoint: str) -> None:
 
 
 def first_touch(root: Path, endpoint: str) -> None:
-    """Ours fetches, checks and decodes. The peers only fetch."""
+    """The targets are for ours with its checks and decoding, against peers that only fetch."""
     import lance
 
     store, ds = Store(Location(root)), CCGR(URL, cache=False, **CLIPS)
@@ -105,12 +106,22 @@ def first_touch(root: Path, endpoint: str) -> None:
             raise RuntimeError("s3fs returned the wrong bytes")
 
     trials = {"ours": per_item(lambda: ds.identity_batches(8, 16), 100)}
-    for name, fetch in (("s3fs cat_ranges", cat_ranges), ("Lance take", dataset.take)):
+    on_s3 = Store(Location(URL))
+    fetchers = {
+        "our fetch alone": lambda numbers: on_s3.read("silhouette", rows[numbers], bridge=True),
+        "s3fs cat_ranges": cat_ranges,
+        "Lance take": dataset.take,
+    }
+    for name, fetch in fetchers.items():
         for at_once in (1, 4):
             stream = partial(read_ahead, fetch, cycle(batches), at_once, at_once)
             trials[f"{name}, {at_once} batches at once"] = per_item(stream, 30, warm=5)
     times = race(trials, 3)
     show(times)
+    [server] = (child for child in psutil.Process().children() if "minio" in child.name())
+    before = sum(server.cpu_times()[:2])
+    drain(ds.identity_batches(8, 16), 100)
+    show({"MinIO's own CPU time": (sum(server.cpu_times()[:2]) - before) / 100})
     judge("first touch / s3fs", best(times, "s3fs") / times["ours"], at_least=3)
     judge("first touch / Lance", best(times, "Lance") / times["ours"], at_least=1)
 

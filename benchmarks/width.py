@@ -110,9 +110,21 @@ def command(*arguments: object) -> float:
     return seconds(partial(subprocess.run, line, check=True, capture_output=True))
 
 
-def time_commands(tree: Path, root: Path, scratch: Path) -> dict[str, str]:
+def time_commands(tree: Path, root: Path, scratch: Path, sparse: bool) -> dict[str, str]:
     run = scratch / "run"
-    training = ["--width", 1 / 32, "--steps", 20, "--frames", 8, "--device", "cpu"]
+    training = [
+        "--width",
+        1 / 32,
+        "--steps",
+        20,
+        "--batch",
+        "8x2",
+        "--frames",
+        4,
+        "--device",
+        "cpu",
+        "--no-score",
+    ]
     lines = {
         "ingest": ["ingest", tree, "--to", root],
         "ingest again": ["ingest", tree, "--to", root],
@@ -120,9 +132,16 @@ def time_commands(tree: Path, root: Path, scratch: Path) -> dict[str, str]:
         "verify --quick": ["verify", root, "--quick"],
         "info": ["info", root],
         "show": ["show", root, "--out", scratch / "sheet.png"],
-        "train, with its scoring": ["train", root, "--out", run, *training],
-        "embed": ["embed", run, "--out", scratch / "embeddings.npz"],
-        "evaluate": ["evaluate", scratch / "embeddings.npz"],
+        "train, 20 small steps": ["train", root, "--out", run, *training],
+        "embed, two views": [
+            "embed",
+            run,
+            "--views",
+            "L1-000,L1-090",
+            "--out",
+            scratch / "embeddings.npz",
+        ],
+        "evaluate, two views": ["evaluate", scratch / "embeddings.npz", *["--one-probe"] * sparse],
     }
     return {f"ccgr {name}": f"{command(*line):.1f} s" for name, line in lines.items()}
 
@@ -164,7 +183,8 @@ def everything(tree: Path, scratch: Path) -> None:
     for shape, codes in SHAPES.items():
         folder = scratch / shape.replace("/", "-")
         root, url = folder / "store", f"s3://{servers.BUCKET}/{folder.name}"
-        columns[shape] = time_commands(stores.link_tree(tree, codes, folder / "tree"), root, folder)
+        linked = stores.link_tree(tree, codes, folder / "tree")
+        columns[shape] = time_commands(linked, root, folder, sparse="mini" in shape)
         verifying(root, shape)
         bucket = Location(url)
         bucket.fs.put(str(root / "silhouette"), bucket.path("silhouette"), recursive=True)
@@ -172,5 +192,5 @@ def everything(tree: Path, scratch: Path) -> None:
         columns[shape] |= time_loaders(root, url, folder)
     heads = [f"{shape} ({len(codes):,})" for shape, codes in SHAPES.items()]
     print("| |", " | ".join(heads), "|\n" + "|---" * (len(heads) + 1) + "|")
-    for row in columns["mini"]:
+    for row in columns[shape]:
         print(f"| {row} |", " | ".join(column[row] for column in columns.values()), "|")

@@ -2,8 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,18 +17,33 @@ threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
 def read_ahead(
-    work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int
+    work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int, spare: int = 0
 ) -> Generator[R, None, None]:
     """`map(work, items)` on threads, at most `ahead` items in front of the caller.
 
-    No thread outlives the generator. Slow work should call `stop_if_abandoned` now and then.
+    `threads` run at a time; `spare` more take over from those that are `waiting`. No thread
+    outlives the generator. Slow work should call `stop_if_abandoned` now and then.
     """
-    abandoned = threading.Event()
-    pool = ThreadPoolExecutor(threads, "ccgr", setattr, (_this_thread, "abandoned", abandoned))
+    abandoned, turns = threading.Event(), threading.Semaphore(threads)
+    line: deque[tuple[T, Future[R]]] = deque()
+
+    def serve() -> None:
+        _this_thread.abandoned, _this_thread.turns = abandoned, turns
+        with turns:
+            item, result = line.popleft()  # only now, so that the oldest item goes first
+            try:
+                stop_if_abandoned()
+                result.set_result(work(item))
+            except BaseException as error:
+                result.set_exception(error)
+
+    pool = ThreadPoolExecutor(threads + spare, "ccgr")
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(work, item))
+            pending.append(Future())
+            line.append((item, pending[-1]))
+            pool.submit(serve)
             if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
@@ -37,6 +53,17 @@ def read_ahead(
         # The garbage collector may run this on one of the pool's threads, which cannot join itself.
         inside = getattr(_this_thread, "abandoned", None) is abandoned
         pool.shutdown(wait=not inside, cancel_futures=True)
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """On a thread of `read_ahead`, let another have the core during this block."""
+    turns = getattr(_this_thread, "turns", None) or threading.Semaphore(0)
+    turns.release()
+    try:
+        yield
+    finally:
+        turns.acquire()
 
 
 def stop_if_abandoned() -> None:

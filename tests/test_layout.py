@@ -24,7 +24,7 @@ LAYERS = [
     ["ingest"],
     ["store"],
     ["catalog"],
-    ["extras", "files", "progress", "ranks", "threads"],
+    ["devices", "extras", "files", "progress", "ranks", "threads"],
     ["errors"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

@@ -1,11 +1,10 @@
-"""Checking what a user passes to `evaluate`: keys, a gallery and a device."""
+"""Checking what a user passes to `evaluate`: keys and a gallery."""
 
 import os
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
 from ccgr_data.catalog.keys import Codes, format_key, parse_key
 from ccgr_data.catalog.selection import as_list
@@ -57,25 +56,3 @@ def read_gallery(gallery: Gallery | None) -> tuple[Codes | None, list[int]]:
         return np.unique(_parse(gallery)), []
     partition = read_partition(gallery)
     return (_parse(partition.gallery) if partition.gallery else None), partition.test
-
-
-def choose_device(given: str | torch.device | None, embeddings: Any) -> torch.device:
-    """By default the GPU that holds the embeddings, else this rank's GPU, else the CPU."""
-    if given is None:
-        if isinstance(embeddings, torch.Tensor) and embeddings.is_cuda:
-            return embeddings.device
-        given = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(given)
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise UsageError(f"The device is cpu, cuda or cuda:N; got {given!r}.")
-    if device.type == "cpu":
-        return device
-    count = torch.cuda.device_count()
-    if (device.index or 0) >= count:
-        raise UsageError(f"Cannot use {device}: PyTorch sees {count} GPU(s). Use the device cpu.")
-    if device.index is None and "LOCAL_RANK" in os.environ:
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % count)
-    return device

@@ -36,9 +36,8 @@ def map_member(path: Path, name: str) -> NDArray[Any]:
 def _map(file: IO[bytes], size: int) -> NDArray[Any]:
     end = file.tell() + size
     first = npy.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-        file
-    )
+    read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(file)
     if dtype.hasobject:
         raise ValueError("the embeddings are pickled objects")
     start = file.tell()

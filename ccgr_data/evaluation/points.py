@@ -64,12 +64,8 @@ class Points:
         flatten: bool,
         device: torch.device,
     ) -> None:
-        self._embeddings, self._rows, self._cosine, self._flatten = (
-            embeddings,
-            rows,
-            cosine,
-            flatten,
-        )
+        self._embeddings, self._rows = embeddings, rows
+        self._cosine, self._flatten = cosine, flatten
         self.codes, self.device = codes, device
         self.values = math.prod(embeddings.shape[1:])
         narrow = str(embeddings.dtype).endswith("float32") or embeddings.dtype.itemsize < 4

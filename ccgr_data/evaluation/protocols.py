@@ -13,10 +13,11 @@ from ccgr_data import ranks
 from ccgr_data.catalog.keys import CELLS, Codes
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.presets import lowest_hashes
+from ccgr_data.devices import compute_device
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import published
 from ccgr_data.evaluation.grid import check_grid, density, grid_hits, grid_scores
-from ccgr_data.evaluation.inputs import Gallery, choose_device, read_gallery, sequence_codes
+from ccgr_data.evaluation.inputs import Gallery, read_gallery, sequence_codes
 from ccgr_data.evaluation.points import Points, as_array
 from ccgr_data.evaluation.report import GridReport, RetrievalReport
 from ccgr_data.evaluation.retrieval import FIGURES, retrieval_figures
@@ -76,7 +77,9 @@ def evaluate(
         "sequences": len(codes),
         "synthetic": bool(synthetic),
     }
-    target = choose_device(device, array)
+    if device is None and isinstance(array, torch.Tensor) and array.is_cuda:
+        device = array.device
+    target = compute_device(device, may_share=True)
     joined = ranks.joined() if distributed else nullcontext(ranks.Rank(0, 1))
     with joined as rank, torch.no_grad(), torch.autocast(target.type, enabled=False):
         gather = ranks.gather if distributed else lambda value: [value]

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from ccgr_data.devices import Device, existing_device
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.collation import Batch
 from ccgr_data.loading.decoder import Fetched
-from ccgr_data.loading.delivery import Delivery, Parcel, check_target
+from ccgr_data.loading.delivery import Delivery, Parcel
 from ccgr_data.loading.order import identity_draws, share
 from ccgr_data.loading.passes import Passes
 from ccgr_data.loading.plan import Plan, default_threads, this_worker
@@ -22,14 +23,14 @@ from ccgr_data.loading.resumable import Resumable, Steps
 
 MAX_BATCH = 2**16
 
-Device = torch.device | str | int | None
-
 
 class Output:
     """Turns jobs into batches of a dtype, on a device."""
 
     def __init__(self, device: Device, dtype: torch.dtype | None, threads: int | None) -> None:
-        self._device, self._dtype = check_target(device, dtype), dtype
+        if dtype not in (None, torch.uint8) and not getattr(dtype, "is_floating_point", False):
+            raise UsageError(f"dtype must be torch.uint8 or one of torch's floats; got {dtype!r}.")
+        self._device, self._dtype = existing_device("cpu" if device is None else device), dtype
         self._threads = None if threads is None else whole_number("threads", threads, 1, 256)
 
     def batches(self, plan: Plan, jobs: Iterable[pipeline.Job]) -> Generator[Batch, None, None]:

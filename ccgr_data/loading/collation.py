@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from ccgr_data.catalog import MODALITIES
 from ccgr_data.errors import UsageError
+from ccgr_data.loading.memory import Memory
 
 Sample = dict[str, Any]
 Batch = dict[str, Any]
@@ -30,11 +30,20 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
         for sample, value in zip(samples, values, strict=True):
             check_frame_size(name, sample.get("key"), value.shape, first.shape)
         lengths = [len(value) for value in values]
-        if len(set(lengths)) == 1:
-            batch[name] = default_collate(values)  # in a worker, straight into shared memory
-        else:
-            batch[name] = pad_sequence(list(map(torch.as_tensor, values)), batch_first=True)
+        padded = len(set(lengths)) > 1
+        batch[name] = (
+            _pad(list(map(torch.as_tensor, values))) if padded else default_collate(values)
+        )
         batch[f"{name}_length"] = torch.tensor(lengths)
+    return batch
+
+
+def _pad(clips: list[torch.Tensor]) -> torch.Tensor:
+    longest = max(clips, key=len)
+    batch = Memory().empty((len(clips), *longest.shape), longest.dtype)
+    for number, clip in enumerate(clips):
+        batch[number, : len(clip)] = clip
+        batch[number, len(clip) :] = 0
     return batch
 
 

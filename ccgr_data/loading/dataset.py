@@ -14,10 +14,11 @@ from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.modalities import modality as modality_named
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.selection import Selection, as_list
+from ccgr_data.devices import Device
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import whole_number
-from ccgr_data.loading.batches import Batches, Device, IdentityBatches, Output
+from ccgr_data.loading.batches import Batches, IdentityBatches, Output
 from ccgr_data.loading.collation import Sample
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.frames import Frames

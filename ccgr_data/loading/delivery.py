@@ -1,6 +1,5 @@
 """The memory that batches are built in, and their way to the device."""
 
-import math
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.collation import Batch
-from ccgr_data.loading.recycling import Recycler
+from ccgr_data.loading.memory import Memory
 
 IMAGES = ("silhouette", "parsing", "rgb")
 
@@ -21,20 +20,6 @@ class Parcel(NamedTuple):
     arrived: Any = None
 
 
-def check_target(device: Any, dtype: Any) -> torch.device:
-    if dtype not in (None, torch.uint8) and not getattr(dtype, "is_floating_point", False):
-        raise UsageError(f"dtype must be torch.uint8 or one of torch's floats; got {dtype!r}.")
-    try:
-        target = torch.device("cpu" if device is None else device)
-    except (RuntimeError, TypeError):
-        raise UsageError(f"device must be like 'cpu' or 'cuda:0'; got {device!r}.") from None
-    if target.type != "cpu":
-        present = getattr(getattr(torch, target.type, None), "device_count", int)()
-        if (target.index or 0) >= present:
-            raise UsageError(f"device is {device!r}, but torch sees {present} of that kind.")
-    return target
-
-
 class Delivery:
     """One pass's way to a device. It is made on the caller's thread, whose GPU it takes.
 
@@ -43,13 +28,12 @@ class Delivery:
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
-        self._in_worker = get_worker_info() is not None
-        if self._in_worker and device.type != "cpu":
+        if get_worker_info() and device.type != "cpu":
             raise UsageError(
                 f"A DataLoader worker cannot deliver to {device}. Iterate over the stream itself, "
                 "or leave out device= and give the DataLoader pin_memory=True."
             )
-        self._memory = Recycler()
+        self._memory = Memory()
         self._dtype = dtype or torch.uint8
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._device = self._stream.device if self._stream else device
@@ -62,11 +46,7 @@ class Delivery:
         if self._stream:
             with torch.cuda.device(self._device):
                 return torch.empty(shape, dtype=dtype, pin_memory=True)
-        size = math.prod(shape) * dtype.itemsize
-        if self._in_worker:  # as default_collate does, to spare a copy on the way out
-            storage = torch.UntypedStorage._new_shared(size)
-            return torch.empty(0, dtype=dtype).set_(storage).view(shape)
-        return torch.from_numpy(self._memory.take(size)).view(dtype).view(shape)
+        return self._memory.empty(shape, dtype)
 
     def send(self, batch: Batch) -> Parcel:
         """Start the batch on its way. Lengths stay on the CPU, where reading them costs no wait."""

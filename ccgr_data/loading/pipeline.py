@@ -13,7 +13,7 @@ from ccgr_data.catalog.keys import Codes, unpack
 from ccgr_data.loading.decoder import Fetched
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.subset import Members, Subset
-from ccgr_data.threads import read_ahead
+from ccgr_data.threads import read_ahead, waiting
 
 T = TypeVar("T")
 
@@ -31,10 +31,15 @@ class Read:
         self._members: Members | None = None
 
     def members(self) -> Members:
-        with self._lock:
+        if not self._lock.acquire(blocking=False):
+            with waiting():
+                self._lock.acquire()
+        try:
             if self._members is None:
                 self._members = self._subset.read(self._numbers)
             return self._members
+        finally:
+            self._lock.release()
 
 
 class Job(NamedTuple):
@@ -81,13 +86,6 @@ def pass_jobs(subset: Subset, numbers: Numbers, size: int, seed: Hashes) -> Iter
 def run(
     subset: Subset, jobs: Iterable[Job], decode: Callable[[Fetched], T], threads: int
 ) -> Generator[T, None, None]:
-    """Decode on at most `threads` threads at a time; a few more may wait on the network."""
-    decoding = threading.Semaphore(threads)
-
-    def work(job: Job) -> T:
-        fetched = job.fetch()
-        with decoding:
-            return decode(fetched)
-
-    pool = threads + (0 if subset.store.location.folder else _JOBS_IN_FLIGHT)
-    return read_ahead(work, jobs, pool, pool + 1)
+    """Work on `threads` threads at a time; a few more may wait on the network."""
+    spare = 0 if subset.store.location.folder else _JOBS_IN_FLIGHT
+    return read_ahead(lambda job: decode(job.fetch()), jobs, threads, threads + spare + 1, spare)

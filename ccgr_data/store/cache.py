@@ -11,9 +11,11 @@ import shutil
 import struct
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Lock
 
 from platformdirs import user_cache_path
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -26,6 +28,9 @@ _BLOCK = 4096
 # Others write too, so a process looks again after this share of the room or this many seconds.
 _SHARE = 1 / 128
 _SECONDS = 2.0
+
+# So that no thread measures the folder while another has a write pending. A fork may copy one held.
+_writing: dict[int, Lock] = defaultdict(Lock)
 
 
 def cache_home() -> Path:
@@ -73,7 +78,7 @@ class Cache:
 
     def write(self, part: Range, body: bytes) -> None:
         """Keep the bytes if there is room. A full or read-only disk is not an error."""
-        with suppress(OSError):
+        with _writing[os.getpid()], suppress(OSError):
             if self._admit(len(body) + 2 * _BLOCK):
                 with os.fdopen(self._open(self.mirror(part.file)), "r+b") as mirror:
                     mirror.seek(part.start)

@@ -13,7 +13,7 @@ from ccgr_data.store.cache import Cache
 from ccgr_data.store.codec import Member
 from ccgr_data.store.location import Location
 from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Range, Span, merge, read_files
-from ccgr_data.threads import stop_if_abandoned
+from ccgr_data.threads import stop_if_abandoned, waiting
 
 if TYPE_CHECKING:
     from ccgr_data.store.remote import Remote
@@ -69,16 +69,17 @@ class Reader:
     def _read_through(self, cache: Cache, job: "_Job") -> None:
         spans = job.spans
         job.keep(read_files(spans, range(len(spans)), cache.mirror))
-        waiting, deadline = job.missing(), time.monotonic() + _LONGEST_WAIT
-        while waiting and time.monotonic() < deadline:
-            with cache.claim(merge(spans, waiting)) as ranges:
+        others, deadline = job.missing(), time.monotonic() + _LONGEST_WAIT
+        while others and time.monotonic() < deadline:
+            with cache.claim(merge(spans, others)) as ranges:
                 mine = {number for part in ranges for number in part.spans}
                 job.keep(read_files(spans, mine, cache.mirror))  # perhaps fetched just now
                 if missing := job.missing(mine):
                     job.keep(self._download(spans, merge(spans, missing)))
-            if waiting := [number for number in waiting if number not in mine]:
+            if others := [number for number in others if number not in mine]:
                 stop_if_abandoned()
-                time.sleep(0.01)
+                with waiting():
+                    time.sleep(0.01)
 
     def _download(self, spans: Sequence[Span], ranges: list[Range]) -> Iterator[tuple[int, Member]]:
         requests = [(part.file.path, part.start, part.stop) for part in ranges]

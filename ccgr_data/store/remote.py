@@ -12,7 +12,7 @@ from fsspec.asyn import get_loop
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.location import CONNECTIONS, Location, without_secrets
 from ccgr_data.store.signed import RefusedError, SignedReader, TransferError
-from ccgr_data.threads import stop_if_abandoned
+from ccgr_data.threads import stop_if_abandoned, waiting
 
 #: A file's name under the root, the first byte wanted, and the byte after the last.
 Request = tuple[str, int, int]
@@ -53,7 +53,7 @@ class Remote:
         async def fetch_all() -> list[bytes | DataError]:
             return await asyncio.gather(*(self._get(*each, exact, pool) for each in requests))
 
-        with futures.ThreadPoolExecutor(1) as pool:  # starts a thread only for a blocking fs
+        with waiting(), futures.ThreadPoolExecutor(1) as pool:  # only a blocking fs uses it
             pending = asyncio.run_coroutine_threadsafe(fetch_all(), get_loop())
             try:
                 while not futures.wait([pending], timeout=0.1).done:
@@ -71,14 +71,14 @@ class Remote:
         while True:
             signed = self._signed if exact and refusals < 2 else None
             silence = min(patience.silence * 2**attempt, patience.longest)
+            limit = 4 * silence + (size / patience.slowest if exact else 30)
             try:
                 async with self._slots:
-                    body = await asyncio.wait_for(
-                        signed.read(path, start, stop, silence)
-                        if signed
-                        else self._read_plainly(path, start, stop, pool),
-                        timeout=4 * silence + (size / patience.slowest if exact else 30),
-                    )
+                    if signed:
+                        body = await signed.read(path, start, stop, silence, limit)
+                    else:
+                        plainly = self._read_plainly(path, start, stop, pool)
+                        body = await asyncio.wait_for(plainly, limit)
                 if len(body) == size or not exact:
                     return body
                 if len(body) > size:

@@ -39,7 +39,7 @@ class SignedReader:
         self._urls: dict[str, tuple[URL, float]] = {}
         self.has_worked = False
 
-    async def read(self, path: str, start: int, stop: int, idle: float) -> bytes:
+    async def read(self, path: str, start: int, stop: int, idle: float, limit: float) -> bytes:
         url, renew_at = self._urls.get(path) or await self._sign(path)
         if time.monotonic() > renew_at:
             url, _ = await self._sign(path)
@@ -47,7 +47,7 @@ class SignedReader:
             async with _session().get(
                 url,
                 headers={"Range": f"bytes={start}-{stop - 1}"},
-                timeout=aiohttp.ClientTimeout(sock_connect=idle, sock_read=idle),
+                timeout=aiohttp.ClientTimeout(total=limit, sock_connect=idle, sock_read=idle),
                 allow_redirects=False,
             ) as response:
                 status = response.status

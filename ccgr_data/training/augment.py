@@ -49,9 +49,8 @@ def two_noisy_views(poses: Tensor, seed: int, rank: Rank, longest: int) -> Tenso
     shape = (rank.world_size, count, 2, max(longest, length), joints, 2)
     noise = torch.randn(shape, generator=generator, device=poses.device)[rank.rank, :, :, :length]
     seen = poses[..., 2:] > 0
-    return (poses + seen * functional.pad(noise.transpose(0, 1) * _JOINT_NOISE, (0, 1))).flatten(
-        0, 1
-    )
+    shifts = functional.pad(noise.transpose(0, 1) * _JOINT_NOISE, (0, 1))
+    return (poses + seen * shifts).flatten(0, 1)
 
 
 def perspectives(insets: Array) -> Array:

@@ -19,7 +19,7 @@ from ccgr_data.training.collective import in_rank_order, on_first_rank
 from ccgr_data.training.devices import working_on
 from ccgr_data.training.models import GaitModel
 from ccgr_data.training.recipes import LONGEST, is_mini
-from ccgr_data.training.runs import Location, Run, load_checkpoint, restore_model
+from ccgr_data.training.runs import AnyPath, Run, load_checkpoint, restore_model
 from ccgr_data.training.settings import Settings
 from ccgr_data.training.trainer import model_input
 
@@ -36,7 +36,7 @@ class HeldOut:
     """
 
     def __init__(
-        self, run: Run, root: Location | None, filters: Mapping[str, Any], settings: Settings
+        self, run: Run, root: AnyPath | None, filters: Mapping[str, Any], settings: Settings
     ) -> None:
         preset = run.filters.get("preset", [None])[0]
         kept = {} if str(preset).startswith("covariates") else {"preset": preset}
@@ -92,9 +92,9 @@ def embed_clips(model: GaitModel, clips: Tensor, lengths: Tensor) -> Tensor:
 
 
 def embed(
-    run: Location,
-    out: Location,
-    root: Location | None = None,
+    run: AnyPath,
+    out: AnyPath,
+    root: AnyPath | None = None,
     *,
     filters: Mapping[str, Any] | None = None,
     settings: Settings | None = None,

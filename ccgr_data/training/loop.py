@@ -17,15 +17,15 @@ from ccgr_data.training.devices import working_on
 from ccgr_data.training.embedding import HeldOut
 from ccgr_data.training.log import Log, Meter
 from ccgr_data.training.recipes import Recipe
-from ccgr_data.training.runs import EMBEDDINGS, Location, Run, claimed, save_checkpoint
+from ccgr_data.training.runs import EMBEDDINGS, AnyPath, Run, claimed, save_checkpoint
 from ccgr_data.training.settings import Settings
 from ccgr_data.training.trainer import Trainer
 
 
 def train(
     recipe: Recipe,
-    out: Location,
-    root: Location | None = None,
+    out: AnyPath,
+    root: AnyPath | None = None,
     *,
     filters: Mapping[str, Any] | None = None,
     settings: Settings | None = None,
@@ -67,7 +67,7 @@ def train(
         return on_first_rank(lambda: _score(folder, device))
 
 
-def training_data(recipe: Recipe, root: Location | None, **arguments: Any) -> CCGR:
+def training_data(recipe: Recipe, root: AnyPath | None, **arguments: Any) -> CCGR:
     """The dataset that cuts the recipe's clips. `arguments` go to `CCGR`."""
     fewest, most = recipe.frames
     count = most if fewest == most else (fewest, most)
@@ -102,7 +102,7 @@ def _fit(trainer: Trainer, batches: Any, run: Run, folder: Path, settings: Setti
                 save()
 
 
-def _held_out(run: Run, root: Location | None, settings: Settings) -> HeldOut | None:
+def _held_out(run: Run, root: AnyPath | None, settings: Settings) -> HeldOut | None:
     """Chosen before training, so that a run that cannot be scored says so at once."""
     try:
         return HeldOut(run, root, {}, settings)

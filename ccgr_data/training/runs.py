@@ -29,7 +29,7 @@ SUMMARY = "run.json"
 LOG = "log.jsonl"
 EMBEDDINGS = "embeddings.npz"
 
-Location = str | PathLike[str]
+AnyPath = str | PathLike[str]
 Checkpoint = dict[str, Any]
 
 
@@ -96,7 +96,7 @@ def save_checkpoint(folder: Path, run: Run, state: Mapping[str, Any]) -> None:
         file.write(run.model_dump_json(indent=2).encode())
 
 
-def load_checkpoint(location: Location) -> tuple[Run, Checkpoint]:
+def load_checkpoint(location: AnyPath) -> tuple[Run, Checkpoint]:
     """Read a run's folder, or a checkpoint file, onto the CPU. No code in it is ever run."""
     path = Path(location).expanduser()
     path = path / CHECKPOINT if path.is_dir() else path
@@ -119,7 +119,7 @@ def load_checkpoint(location: Location) -> tuple[Run, Checkpoint]:
     return Run.model_validate(checkpoint["run"]), checkpoint
 
 
-def load_model(location: Location) -> GaitModel:
+def load_model(location: AnyPath) -> GaitModel:
     """The model of a run's folder or checkpoint file, on the CPU and in evaluation mode."""
     return restore_model(*load_checkpoint(location))
 

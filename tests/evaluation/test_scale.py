@@ -1,18 +1,13 @@
 """Real ranks, and real memory."""
 
 import json
-import os
-import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from ccgr_data import evaluate
+from tests import processes
 from tests.evaluation.reference import make
-
-ROOT = Path(__file__).parents[2]
 
 ON_EACH_RANK = """
 import json, os, sys
@@ -52,22 +47,9 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / emb
 """
 
 
-def run(*arguments):
-    command = [sys.executable, *map(str, arguments)]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | loopback, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
 def test_ranks_share_the_work_and_get_the_same_report(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     script = ["--no-python", sys.executable, "-c", ON_EACH_RANK, tmp_path]
-    assert run("-m", "torch.distributed.run", *options, *script).count("Table 5") == 1
+    assert processes.torchrun(2, *script).count("Table 5") == 1
 
     protocols = ("easy", "hard", "retrieval")
     alone = [evaluate(*make(), protocol, one_probe=True).to_dict() for protocol in protocols]
@@ -79,4 +61,4 @@ def test_ranks_share_the_work_and_get_the_same_report(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 def test_memory_follows_the_tiles_and_not_the_embeddings():
-    assert float(run("-c", PEAK_MEMORY)) < 0.5
+    assert float(processes.python("-c", PEAK_MEMORY)) < 0.5
