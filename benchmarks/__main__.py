@@ -28,10 +28,10 @@ def main() -> None:
         os.environ["CCGR_CACHE"] = str(scratch / "cache")
         sections = {
             "ingest": partial(local.ingesting, tree, root),
+            "memory": partial(local.memory, root),  # early, while this process is still small
             "open": partial(local.opening, scratch),
             "pass": partial(local.shuffled_pass, root, scratch),
             "identity": partial(local.identity_batches, tree, root),
-            "memory": partial(local.memory, root),
             "s3-filter": partial(remote.filtered, tree, endpoint),
             "s3-first-touch": partial(remote.first_touch, root, endpoint),
             "s3-latency": partial(remote.with_latency, endpoint),

@@ -48,7 +48,7 @@ def filtered(tree: Path, endpoint: str) -> None:
     ingest([tree], Location(URL))
     judge("faults found by verify", len(verify(URL).faults), at_most=0)
     store = Store(Location(URL))
-    for modality in ("silhouette", "parsing"):
+    for modality in sorted(store.shards.keys() & {"silhouette", "parsing"}):
         with servers.Proxy(endpoint) as proxy:
             ds = CCGR(
                 URL,

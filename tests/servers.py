@@ -92,6 +92,7 @@ class Proxy:
     def __init__(self, upstream, delay=0.0, fault=lambda request: None):
         self.delay, self.fault = delay, fault
         self.shard_requests = []
+        self._tasks = set()
         self._port = urlsplit(upstream).port
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="proxy")
@@ -118,6 +119,8 @@ class Proxy:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _serve(self, client, reply):
+        self._tasks.add(task := asyncio.current_task())  # the loop holds tasks only weakly
+        task.add_done_callback(self._tasks.discard)
         upstream = None
         try:
             while True:
