@@ -187,9 +187,12 @@ def everything(tree: Path, scratch: Path) -> None:
         columns[shape] = time_commands(linked, root, folder, sparse="mini" in shape)
         verifying(root, shape)
         bucket = Location(url)
-        bucket.fs.put(str(root / "silhouette"), bucket.path("silhouette"), recursive=True)
+        bucket.fs.put(
+            str(root / "silhouette"), bucket.path("silhouette"), recursive=True, batch_size=8
+        )
         bucket.write("manifest.json", (root / "manifest.json").read_bytes())
         columns[shape] |= time_loaders(root, url, folder)
+        print(f"    {shape}: {columns[shape]}", flush=True)
     heads = [f"{shape} ({len(codes):,})" for shape, codes in SHAPES.items()]
     print("| |", " | ".join(heads), "|\n" + "|---" * (len(heads) + 1) + "|")
     for row in columns[shape]:
