@@ -62,6 +62,8 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
     )
     try:
         yield rank
+        # Gloo's threads need the GIL to finish with the last message, and destroying holds it.
+        dist.barrier()
     finally:
         dist.destroy_process_group()
 

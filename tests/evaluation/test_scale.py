@@ -27,6 +27,7 @@ try:
 except UsageError as error:
     with open(f"{sys.argv[1]}/{rank}.json", "w") as file:
         json.dump([[report.to_dict() for report in reports], str(error)], file)
+dist.barrier()
 dist.destroy_process_group()
 """
 
