@@ -14,6 +14,7 @@ T = TypeVar("T")
 # Ranks may finish their shares hours apart; torchrun ends the job when one dies.
 _PATIENCE = timedelta(days=1)
 _joins = count()
+_last_group: list[Any] = []
 
 
 class Rank(NamedTuple):
@@ -62,9 +63,9 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
     )
     try:
         yield rank
-        # Gloo's threads need the GIL to finish with the last message, and destroying holds it.
-        dist.barrier()
     finally:
+        # Freed now, it could hold the GIL and wait for a thread that needs it for the last message.
+        _last_group[:] = [dist.group.WORLD]
         dist.destroy_process_group()
 
 

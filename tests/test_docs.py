@@ -28,7 +28,7 @@ KEYS = [
     f"{subject:04d}/{walk}/{view}"
     for subject in (*range(1, 9), 601, 602, 603)
     for walk in ("BG", "CL", "UTR", "NM1", "NM2")
-    for view in ("L1-090", "L2-135")
+    for view in ("L1-000", "L1-090")
 ]
 
 

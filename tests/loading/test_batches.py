@@ -130,7 +130,9 @@ def test_a_transform_runs_on_each_sample(root):
     assert digest(CCGR(root, transform=invert)[0]) == digests(CCGR(root, transform=invert))[0]
 
 
-def test_leaving_early_or_ctrl_c_leaves_no_threads(root):
+def test_leaving_early_or_ctrl_c_leaves_no_threads(root, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     before = set(threading.enumerate())
     ds = CCGR(root, frames=2)
     for stream in (ds, ds.batches(2), ds.identity_batches(2, 2)):
