@@ -8,6 +8,7 @@ from ccgr_data.training.models import MODELS
 from ccgr_data.training.models.gaitgl import generalised_mean
 from ccgr_data.training.models.layers import Banded, conv, strip_pool
 from ccgr_data.training.models.timeline import _ROUNDING, Timeline
+from tests import processes
 from tests.training.helpers import random_clips
 
 PUBLISHED = {
@@ -137,3 +138,19 @@ def test_bands_do_not_see_each_other():
 def test_frames_of_the_wrong_shape_are_refused(name):
     with pytest.raises(UsageError, match=r"got \(1, 4, 50, 30\)"):
         narrow(name)(torch.zeros(1, 4, 50, 30))
+
+
+def test_a_narrow_strided_pointwise_convolution_is_right_on_several_threads():
+    script = """
+import torch
+from ccgr_data.training.models.layers import conv
+torch.set_num_threads(2)
+layer = conv(4, 8, 1, 1, stride=2)
+for count in range(4, 18):
+    maps = torch.rand(count, 4, 64, 44).to(memory_format=torch.channels_last).requires_grad_()
+    result = layer(maps)
+    result.square().sum().backward()
+    torch.testing.assert_close(result, torch.conv2d(maps, layer.weight, stride=2))
+print(tuple(result.shape))
+"""
+    assert processes.python("-c", script, env={"OMP_NUM_THREADS": "2"}) == "(17, 8, 32, 22)\n"

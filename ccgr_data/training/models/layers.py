@@ -6,7 +6,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_CONVS: dict[int, Any] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+
+class _Conv2d(nn.Conv2d):
+    def forward(self, maps: Tensor) -> Tensor:
+        if not maps.is_cpu or self.kernel_size != (1, 1):
+            return super().forward(maps)
+        # The same result. On several threads, torch 2.13's backward pass of a narrow, strided,
+        # channels-last 1 x 1 convolution corrupts memory.
+        kept = maps[..., :: self.stride[0], :: self.stride[1]]
+        return functional.conv2d(kept, self.weight, self.bias, groups=self.groups)
+
+
+_CONVS: dict[int, Any] = {1: nn.Conv1d, 2: _Conv2d, 3: nn.Conv3d}
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
