@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,7 +15,6 @@ T = TypeVar("T")
 # Ranks may finish their shares hours apart; torchrun ends the job when one dies.
 _PATIENCE = timedelta(days=1)
 _joins = count()
-_last_group: list[Any] = []
 
 
 class Rank(NamedTuple):
@@ -64,8 +64,9 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
     try:
         yield rank
     finally:
-        # Freed now, it could hold the GIL and wait for a thread that needs it for the last message.
-        _last_group[:] = [dist.group.WORLD]
+        # Gloo's threads need the GIL to let go of the last message, and some versions of torch hold
+        # it while they wait for those threads. Nothing signals when they are done.
+        time.sleep(0.2)
         dist.destroy_process_group()
 
 
