@@ -1,0 +1,138 @@
+"""What a seed gives, as literal values. Published runs rely on these: never change them."""
+
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ccgr_data import CCGR, Frames
+from ccgr_data.ingest import ingest
+from ccgr_data.store import Location
+from tests import trees
+
+FORMAT_1_STORE = Path(__file__).parents[1] / "store/format-1"
+KEYS = [
+    f"{subject:04d}/{walk}/{view}"
+    for subject in (1, 2, 3)
+    for walk in ("BG", "NM1")
+    for view in ("L1-000", "overhead")
+]
+
+
+@pytest.fixture(scope="module")
+def numbered(tmp_path_factory):
+    """A store in which every pixel holds the number of its frame."""
+    folder = tmp_path_factory.mktemp("numbered")
+    for place, key in enumerate(KEYS):
+        frames = np.indices((2 + 3 * place, 6, 64), np.uint8)[0]
+        trees.put(folder / "tree", key, "silhouette", frames)
+    ingest([folder / "tree"], Location(folder / "store"))
+    return folder / "store"
+
+
+def clips(batches):
+    """Each clip as its key and the numbers of its frames."""
+    return [
+        (key, clip[:length, 0, 0].tolist())
+        for batch in batches
+        for key, clip, length in zip(
+            batch["key"], batch["silhouette"], batch["silhouette_length"], strict=True
+        )
+    ]
+
+
+def test_the_first_identity_batches(numbered):
+    stream = CCGR(numbered, frames=(2, 4), seed=7).identity_batches(2, 2)
+    assert clips(islice(stream, 2)) == [
+        ("0002/NM1/L1-000", [14, 18, 16]),
+        ("0002/NM1/overhead", [12, 1, 20, 3]),
+        ("0001/BG/overhead", [1, 0, 3]),
+        ("0001/NM1/L1-000", [6, 3, 1]),
+        ("0003/BG/L1-000", [21, 12, 11, 8]),
+        ("0003/NM1/overhead", [23, 24]),
+        ("0002/NM1/overhead", [0, 12, 16, 20]),
+        ("0002/BG/L1-000", [1, 4, 6, 3]),
+    ]
+
+
+def test_a_resumed_identity_batch(numbered):
+    stream = CCGR(numbered, frames=Frames(3, ordered=True, slack=2), seed=7).identity_batches(2, 2)
+    stream.load_state_dict(stream.state_dict() | {"position": 1000})
+    assert clips(islice(stream, 1)) == [
+        ("0002/BG/L1-000", [2, 3, 5]),
+        ("0002/NM1/overhead", [15, 17, 19]),
+        ("0001/BG/overhead", [0, 2, 3]),
+        ("0001/NM1/L1-000", [2, 3, 4]),
+    ]
+
+
+def test_two_shuffled_passes(numbered):
+    ds = CCGR(numbered, subjects=[2, 3], views="overhead", frames=3, shuffle=True, seed=7)
+    assert clips(ds.batches(3)) == [
+        ("0003/NM1/overhead", [22, 26, 14]),
+        ("0002/BG/overhead", [16, 7, 11]),
+        ("0003/BG/overhead", [12, 16, 22]),
+        ("0002/NM1/overhead", [6, 5, 22]),
+    ]
+    assert clips(ds.batches(3)) == [
+        ("0002/NM1/overhead", [11, 21, 18]),
+        ("0002/BG/overhead", [7, 11, 0]),
+        ("0003/NM1/overhead", [9, 29, 7]),
+        ("0003/BG/overhead", [16, 19, 11]),
+    ]
+
+
+def test_one_ranks_share_of_a_shuffled_pass(numbered):
+    ds = CCGR(numbered, frames=2, shuffle=True, seed=7, rank=1, world_size=3)
+    assert clips(ds.batches(8)) == [
+        ("0001/BG/L1-000", [0, 1]),
+        ("0003/NM1/L1-000", [24, 27]),
+        ("0002/NM1/overhead", [6, 5]),
+        ("0002/NM1/L1-000", [1, 16]),
+    ]
+
+
+def test_a_version_1_state_of_identity_batches_resumes():
+    stream = CCGR(FORMAT_1_STORE, split="all", frames=2).identity_batches(2, 1)
+    stream.load_state_dict(
+        {
+            "version": 1,
+            "epoch": 0,
+            "position": 5,
+            "stream": "identity_batches(2, 1)",
+            "modality": "silhouette",
+            "split": "all",
+            "data": "3 sequences with digest e9b867a1a0576129",
+            "frames": "2, ordered=False, slack=0",
+            "seed": 0,
+        }
+    )
+    batch = next(iter(stream))
+    assert (batch["key"], batch["silhouette"].sum((2, 3)).tolist()) == (
+        ["0601/CL/L4-045", "0001/NM2/overhead"],
+        [[32640, 32640], [32640, 32640]],
+    )
+
+
+def test_a_version_1_state_of_a_pass_resumes():
+    ds = CCGR(FORMAT_1_STORE, split="all", frames=2, shuffle=True)
+    ds.load_state_dict(
+        {
+            "version": 1,
+            "epoch": 1,
+            "position": 1,
+            "stream": "samples",
+            "modality": "silhouette",
+            "split": "all",
+            "data": "3 sequences with digest e9b867a1a0576129",
+            "frames": "2, ordered=False, slack=0",
+            "seed": 0,
+            "shuffle": True,
+            "world_size": 1,
+        }
+    )
+    assert [(sample["key"], sample["silhouette"].sum((1, 2)).tolist()) for sample in ds] == [
+        ("0601/CL/L4-045", [32640, 32640]),
+        ("0001/NM2/overhead", [32640, 32640]),
+    ]
