@@ -8,7 +8,7 @@ from typing import Any
 
 import zstandard
 
-from ccgr_data.threads import read_ahead
+from ccgr_data._runtime.threads import read_ahead
 
 ROUNDS = 5
 

@@ -21,10 +21,10 @@ import s3fs
 from benchmarks.harness import best, drain, judge, per_item, race, seconds, show
 from benchmarks.local import CLIPS
 from ccgr_data import CCGR, catalog
+from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.keys import CELLS
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location, Store
-from ccgr_data.threads import read_ahead
 from ccgr_data.verify import verify
 from tests import servers
 

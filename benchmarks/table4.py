@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ccgr_data import CCGRError, UsageError
+from ccgr_data._runtime.extras import require
+from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.cli import app
-from ccgr_data.extras import require
-from ccgr_data.ranks import current_rank
 from ccgr_data.training.devices import working_on
 
 GROUPS = ("A", "B1", "B2", "B3", "C")

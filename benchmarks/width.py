@@ -17,12 +17,12 @@ from benchmarks import stores
 from benchmarks.harness import bare_zstd, drain, forever, judge, per_item, race, seconds, show
 from benchmarks.local import CLIPS
 from ccgr_data import CCGR, Frames, collate
+from ccgr_data._runtime.ranks import cores
+from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.ingest import ingest
 from ccgr_data.interop.opengait import DataSet
-from ccgr_data.ranks import cores
 from ccgr_data.store import Location, Store
 from ccgr_data.store.video import count_frames
-from ccgr_data.threads import read_ahead
 from tests import servers
 
 SHAPES = {

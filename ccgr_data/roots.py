@@ -9,8 +9,8 @@ from typing import Any
 from filelock import FileLock
 from platformdirs import user_data_path
 
+from ccgr_data._runtime.progress import stderr
 from ccgr_data.errors import UsageError
-from ccgr_data.progress import stderr
 from ccgr_data.store import Cache, Location, Store
 from ccgr_data.store.cache import cache_home
 from ccgr_data.store.manifest import MANIFEST

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from ccgr_data import catalog
-from ccgr_data.catalog import Modality
+from ccgr_data._runtime.progress import progress
+from ccgr_data._runtime.ranks import cores
 from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES
 from ccgr_data.catalog.names import Record
 from ccgr_data.errors import DataError
-from ccgr_data.progress import progress
-from ccgr_data.ranks import cores
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store import Store
 from ccgr_data.store.audit import Audit, Fault, audit_shard, prepare_worker
@@ -40,7 +39,7 @@ class Verification(Record):
     root: str
     synthetic: bool
     quick: bool
-    coverage: dict[Modality, Coverage]
+    coverage: dict[str, Coverage]
     unequal_lengths: int | None  #: sequences whose modalities differ in length
     gaps: tuple[Gap, ...]
     faults: list[Fault]
@@ -92,7 +91,7 @@ def verify(
     )
 
 
-def _audit(store: Store, modality: Modality, rows: Rows, sizes: dict[str, int]) -> Iterator[Audit]:
+def _audit(store: Store, modality: str, rows: Rows, sizes: dict[str, int]) -> Iterator[Audit]:
     # Processes, because webdataset's reader is pure Python.
     shards = [shard for shard in store.contents(modality).shards if sizes.get(shard.path)]
     own_rows = [rows_of(rows, shard.subject) for shard in shards]

@@ -15,6 +15,7 @@ PACKAGE = Path(ccgr_data.__file__).parent
 LAYERS = [
     ["__main__"],
     ["cli"],
+    ["studies"],
     ["training"],
     ["__init__"],  # the public names, which the trainer uses as any program would
     ["evaluation", "interop", "viewing", "verify", "schema"],
@@ -23,8 +24,9 @@ LAYERS = [
     ["synthetic"],
     ["ingest"],
     ["store"],
+    ["modalities"],
     ["catalog"],
-    ["devices", "extras", "files", "progress", "ranks", "threads"],
+    ["_runtime"],
     ["errors"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

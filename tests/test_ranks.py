@@ -3,7 +3,7 @@ import pytest
 from tests import processes
 
 SCRIPT = """
-from ccgr_data.ranks import gather, joined
+from ccgr_data._runtime.ranks import gather, joined
 for turn in range(4):
     with joined() as rank:
         values = gather((turn, rank.rank))

@@ -4,8 +4,8 @@ catalog.walk("BGCR1").name    # 'BG-TC'
 catalog.view("90_3.avi").name # 'L1-090'
 """
 
+from ccgr_data.catalog.body import BONES, JOINTS, PARSING_CLASSES
 from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, Covariate, Walk, walk
-from ccgr_data.catalog.modalities import BONES, JOINTS, MODALITIES, PARSING_CLASSES, Modality
 from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.presets import PRESETS
 from ccgr_data.catalog.subjects import AGE_GROUPS, SUBJECTS, AgeGroup, Person, Subject
@@ -26,7 +26,6 @@ __all__ = [
     "COVARIATES",
     "FACTORS",
     "JOINTS",
-    "MODALITIES",
     "PARSING_CLASSES",
     "PRESETS",
     "SUBJECTS",
@@ -35,7 +34,6 @@ __all__ = [
     "WALKS",
     "AgeGroup",
     "Covariate",
-    "Modality",
     "Person",
     "Subject",
     "View",

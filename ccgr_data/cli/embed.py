@@ -23,8 +23,8 @@ def command(
 
     Filters narrow the test set. Under torchrun, the ranks share the work.
     """
-    from ccgr_data.progress import stderr
-    from ccgr_data.ranks import current_rank
+    from ccgr_data._runtime.progress import stderr
+    from ccgr_data._runtime.ranks import current_rank
     from ccgr_data.training import Settings, embed
 
     count = embed(

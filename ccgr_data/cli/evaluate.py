@@ -41,12 +41,13 @@ def command(
     json: JsonOption = False,
 ) -> None:
     """Score embeddings by the paper's protocols. Under torchrun, the ranks share the work."""
+    from ccgr_data._runtime.files import user_path
+    from ccgr_data._runtime.progress import stderr
+    from ccgr_data._runtime.ranks import current_rank
     from ccgr_data.evaluation import load_embeddings
-    from ccgr_data.progress import stderr
-    from ccgr_data.ranks import current_rank
 
     if out:
-        out.expanduser().mkdir(parents=True, exist_ok=True)  # fail now, not after hours of scoring
+        user_path(out).mkdir(parents=True, exist_ok=True)  # fail now, not after hours of scoring
     report = load_embeddings(embeddings).evaluate(
         protocol,
         gallery=partition,

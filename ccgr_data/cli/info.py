@@ -20,8 +20,8 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Count what a store holds, in both splits unless you name one. It reads no shard."""
-    from ccgr_data.catalog.modalities import modalities_named
     from ccgr_data.catalog.selection import Selection
+    from ccgr_data.modalities import modalities_named
     from ccgr_data.roots import open_store
     from ccgr_data.viewing import canvas, coverage, summary, terminal
 

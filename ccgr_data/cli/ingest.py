@@ -31,10 +31,10 @@ def command(
     """Convert the download into a store, or add to one. Run it again to carry on."""
     from rich.filesize import decimal
 
+    from ccgr_data._runtime.progress import stderr
+    from ccgr_data._runtime.ranks import joined
     from ccgr_data.errors import DataError, UsageError
     from ccgr_data.ingest import ingest, read_demographics
-    from ccgr_data.progress import stderr
-    from ccgr_data.ranks import joined
     from ccgr_data.roots import locate
     from ccgr_data.store.partition import read_partition
 

@@ -27,9 +27,9 @@ def command(
 
     One subject's walk, such as --subjects 1 --covariates NM1, is laid out by layer and angle.
     """
-    from ccgr_data.catalog.modalities import modalities_named
+    from ccgr_data._runtime.progress import stderr
     from ccgr_data.catalog.selection import Selection
-    from ccgr_data.progress import stderr
+    from ccgr_data.modalities import modalities_named
     from ccgr_data.roots import open_store
     from ccgr_data.viewing import canvas
     from ccgr_data.viewing.sheet import draw_sheet

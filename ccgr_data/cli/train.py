@@ -69,7 +69,7 @@ def command(
     A to C, on that preset's. For several GPUs: torchrun --nproc-per-node gpu -m ccgr_data train
     """
     from ccgr_data import CCGR
-    from ccgr_data.ranks import current_rank
+    from ccgr_data._runtime.ranks import current_rank
     from ccgr_data.training import Recipe, Settings, is_mini, train
 
     changes: dict[str, Any] = {

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
+from ccgr_data._runtime.files import atomic_write, user_path
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.evaluation.inputs import as_texts, sequence_codes
 from ccgr_data.evaluation.npz import map_member, write_member
 from ccgr_data.evaluation.protocols import evaluate
 from ccgr_data.evaluation.report import GridReport, RetrievalReport
-from ccgr_data.files import atomic_write
 
 FORMAT_VERSION = 1
 _LABELS = ("subject", "walk", "view")
@@ -47,7 +47,7 @@ class Embeddings:
 
 def load_embeddings(path: str | os.PathLike[str]) -> Embeddings:
     """Open an .npz, or a folder of 1.npy to 4.npy. The embeddings are mapped, not read."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.exists():
         raise UsageError(f"There are no embeddings at {path}. Make them with: ccgr embed RUN")
     try:
@@ -140,7 +140,7 @@ def save_embeddings(
     if (first := next(arrays, None)) is None:
         raise DataError(f"There are no embeddings to save in {path}.")
     whole = (len(texts), *map(int, first.shape[1:] if shape is None else shape))
-    with atomic_write(Path(path).expanduser()) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(user_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
         rows = _checked(chain([first], arrays), whole)
         write_member(archive, "embeddings", rows, whole, np.dtype(dtype))
         for name, value in small.items():

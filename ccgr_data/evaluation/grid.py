@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ccgr_data._runtime.progress import progress
+from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog import VIEWS, WALKS, View, Walk, walk
 from ccgr_data.catalog.keys import CELLS, Codes
 from ccgr_data.errors import UsageError
@@ -14,8 +16,6 @@ from ccgr_data.evaluation.doubts import RANKS
 from ccgr_data.evaluation.points import Points, Rows
 from ccgr_data.evaluation.screen import prepare, product_dtype
 from ccgr_data.evaluation.tile import Cells, count_hits
-from ccgr_data.progress import progress
-from ccgr_data.ranks import Rank
 
 Floats = NDArray[np.float64]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ccgr_data._runtime.extras import require
 from ccgr_data.catalog import VIEWS, WALKS
-from ccgr_data.extras import require
 
 _ORDER = [*(walk.name for walk in WALKS), *(view.name for view in VIEWS)]
 _TITLES = {

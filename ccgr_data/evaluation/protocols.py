@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ccgr_data import ranks
+from ccgr_data._runtime import ranks
+from ccgr_data._runtime.devices import compute_device
 from ccgr_data.catalog.keys import CELLS, Codes
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.presets import lowest_hashes
-from ccgr_data.devices import compute_device
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import published
 from ccgr_data.evaluation.grid import check_grid, density, grid_hits, grid_scores

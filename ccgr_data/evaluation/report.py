@@ -14,10 +14,10 @@ from pydantic import Field
 from rich.console import Console
 from rich.table import Table
 
+from ccgr_data._runtime.files import atomic_write, user_path
+from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.catalog.names import Record
 from ccgr_data.evaluation import pictures, tables
-from ccgr_data.files import atomic_write
-from ccgr_data.ranks import current_rank
 
 Matrix = dict[str, dict[str, float]]
 
@@ -74,7 +74,7 @@ class Report(Record):
                 files[f"{name}.csv"] = _csv(pictures.as_rows(matrix))
             if matrix and find_spec("matplotlib"):
                 files[f"{name}.png"] = pictures.heat_map(name, matrix, synthetic=self.synthetic)
-        paths = [Path(folder).expanduser() / name for name in files]
+        paths = [user_path(folder) / name for name in files]
         for path in paths:
             with atomic_write(path) as file:
                 file.write(files[path.name])

@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ccgr_data._runtime.progress import progress
+from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.keys import CELLS
 from ccgr_data.evaluation.distances import exact
 from ccgr_data.evaluation.points import Points, Rows, block_rows
-from ccgr_data.progress import progress
-from ccgr_data.ranks import Rank
 
 FIGURES = ("rank1", "rank5", "rank10", "map", "minp", "minp_authors")
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import ConfigDict, ValidationError
 
+from ccgr_data._runtime.threads import stop_if_abandoned
 from ccgr_data.catalog.keys import format_key
-from ccgr_data.catalog.modalities import Modality
 from ccgr_data.catalog.names import Record
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.ingest.convert import convert
@@ -27,12 +27,11 @@ from ccgr_data.store.limits import MAX_METADATA_BYTES, check_limits
 from ccgr_data.store.manifest import Gap, Shard
 from ccgr_data.store.reader import Reader
 from ccgr_data.store.shards import Encoded, write_shard
-from ccgr_data.threads import stop_if_abandoned
 
 JOURNAL = ".ingest"
 
 
-def shard_path(modality: Modality, subject: int, *, staged: bool = False) -> str:
+def shard_path(modality: str, subject: int, *, staged: bool = False) -> str:
     """A shard that replaces another is staged until the manifest has moved over to it."""
     return f"{modality}/{subject:04d}{'.staged' if staged else '.tar'}"
 
@@ -47,7 +46,7 @@ class Receipt(Record):
 
 
 class Outcome(NamedTuple):
-    modality: Modality
+    modality: str
     subject: int
     changed: bool
     faults: list[Gap]
@@ -125,7 +124,7 @@ class Builder:
             return rows_of(self._rows(plan.modality), plan.subject)  # type: ignore[misc]
 
 
-def read_receipt(reader: Reader, modality: Modality, subject: int) -> Receipt | None:
+def read_receipt(reader: Reader, modality: str, subject: int) -> Receipt | None:
     if data := reader.read_small(_receipt_path(modality, subject), MAX_METADATA_BYTES):
         with suppress(ValidationError):  # without a good receipt the shard is just built again
             receipt = Receipt.model_validate_json(data)
@@ -134,11 +133,11 @@ def read_receipt(reader: Reader, modality: Modality, subject: int) -> Receipt | 
     return None
 
 
-def _receipt_path(modality: Modality, subject: int) -> str:
+def _receipt_path(modality: str, subject: int) -> str:
     return f"{JOURNAL}/{modality}/{subject:04d}.json"
 
 
-def _convert(modality: Modality, code: int, files: list[SourceFile]) -> Encoded:
+def _convert(modality: str, code: int, files: list[SourceFile]) -> Encoded:
     source, entry = files[0]
     # The same file may be reached twice, through a link or overlapping sources.
     if len(files) > 1 and len({os.path.realpath(s.path / e.name) for s, e in files}) > 1:

@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
+from ccgr_data._runtime.threads import read_ahead
+from ccgr_data._runtime.files import remove_scratch_files
 from ccgr_data.catalog.keys import parse_key
-from ccgr_data.catalog.modalities import MODALITIES, Modality
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.builder import JOURNAL, Outcome, Receipt, read_receipt, shard_path
+from ccgr_data.modalities import MODALITIES
 from ccgr_data.store import Location, NoStoreError, Store
 from ccgr_data.store.index import ROW, Rows, encode_index, rows_of
 from ccgr_data.store.manifest import MANIFEST, Contents, Gap, Index, Manifest
 from ccgr_data.store.reader import Reader
-from ccgr_data.threads import read_ahead
 
 _PUBLISHED = f"{JOURNAL}/published"
 _STILL_EMPTY = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -56,6 +57,7 @@ def claimed(location: Location) -> Iterator[None]:
                 stack.enter_context(FileLock(location.folder / JOURNAL / "lock", timeout=0))
             except Timeout:
                 raise UsageError(f"Another ingest is writing to {location}.") from None
+            remove_scratch_files(location.folder)
         elif JOURNAL not in present:
             location.write(f"{JOURNAL}/started", b"ccgr ingest keeps its receipts here.\n")
         if store := existing_store(location):
@@ -98,7 +100,7 @@ def commit(
 
 
 def _merge(
-    location: Location, store: Store | None, modality: Modality, changed: Sequence[int]
+    location: Location, store: Store | None, modality: str, changed: Sequence[int]
 ) -> tuple[Contents, Rows]:
     """Write the modality's index with the changed subjects' rows in place of the old ones."""
     shards = dict(store.shards.get(modality, {})) if store else {}
@@ -115,7 +117,7 @@ def _merge(
     return Contents(index=index, shards=tuple(shards[s] for s in sorted(shards))), merged
 
 
-def _index_file(modality: Modality, rows: Rows) -> tuple[Index, bytes]:
+def _index_file(modality: str, rows: Rows) -> tuple[Index, bytes]:
     data = encode_index(rows)
     sha256 = hashlib.sha256(data).hexdigest()
     path = f"{modality}/index-{sha256[:16]}.parquet"  # a new name, so the old manifest's stays
@@ -123,7 +125,7 @@ def _index_file(modality: Modality, rows: Rows) -> tuple[Index, bytes]:
 
 
 def _receipts(
-    location: Location, modality: Modality, subjects: Iterable[int]
+    location: Location, modality: str, subjects: Iterable[int]
 ) -> Iterator[Receipt | None]:
     return read_ahead(partial(read_receipt, Reader(location), modality), subjects, 16, 16)
 

@@ -7,18 +7,17 @@ from functools import lru_cache
 
 from ccgr_data import catalog
 from ccgr_data.catalog.keys import code_of
-from ccgr_data.catalog.modalities import FILE_TAGS, Modality
 from ccgr_data.catalog.subjects import subject_id
 from ccgr_data.errors import DataError, UsageError
+from ccgr_data.modalities import MODALITIES
 
 #: A file of this name anywhere in a source makes the store synthetic.
 SYNTHETIC_MARK = "SYNTHETIC.txt"
 
 _CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
 # In the full layout the word follows the view with nothing between: 180_1sil-..., oversil-...
-_TAG = re.compile(
-    r"(?:(?<![a-z])|(?<=over)|(?<=avi))(sil|par|pose|rgb|ratio)(?:houette|sing)?s?(?![a-z])"
-)
+_BY_TAG = {tag: name for name, modality in MODALITIES.items() for tag in modality.tags}
+_TAG = re.compile(rf"(?:(?<![a-z])|(?<=over)|(?<=avi))({'|'.join(_BY_TAG)}|ratio)s?(?![a-z])")
 _UNFINISHED = re.compile(
     r"\.(pkl|avi)\.(part|partial|crdownload|download|tmp|gz|bz2|xz|zst|zip|7z)$"
 )
@@ -39,7 +38,7 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
-def identify(parts: Sequence[str]) -> tuple[Modality, int] | None:
+def identify(parts: Sequence[str]) -> tuple[str, int] | None:
     """A file's modality and code, or None if it is not sequence data.
 
     Data that cannot be placed raises DataError: it is never skipped or guessed.
@@ -54,11 +53,14 @@ def identify(parts: Sequence[str]) -> tuple[Modality, int] | None:
     if not tags and not any(map(_is_walk_or_view, (walk, view))):
         return None
     code = _code(subject, walk, view)
-    if ending == "avi" and tags <= {"rgb"}:
-        return "rgb", code
-    if ending == "avi" or len(tags) != 1:
-        raise DataError("has a name that does not say which of sil, par, pose or rgb it holds")
-    return FILE_TAGS[tags.pop()], code
+    named = {_BY_TAG[tag] for tag in tags}
+    if ending == "avi":
+        videos = {name for name, modality in MODALITIES.items() if modality.may_be_video}
+        named = (named or videos) if named <= videos else set()
+    if len(named) != 1:
+        usual = ", ".join(modality.tags[0] for modality in MODALITIES.values())
+        raise DataError(f"has a name that does not say which of {usual} it holds")
+    return named.pop(), code
 
 
 def subject_of_walk(parts: Sequence[str]) -> int | None:

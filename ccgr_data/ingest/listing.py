@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.keys import CELLS, format_key
-from ccgr_data.catalog.modalities import Modality
 from ccgr_data.errors import DataError
 from ccgr_data.ingest import layout
 from ccgr_data.ingest.sources import Entry, Source
-from ccgr_data.ranks import Rank
 from ccgr_data.store.manifest import Gap
 
 
@@ -24,14 +23,14 @@ class SourceFile(NamedTuple):
 class Plan(NamedTuple):
     """The files for one shard, by code. More than one for a code is a fault."""
 
-    modality: Modality
+    modality: str
     subject: int
     files: dict[int, list[SourceFile]]
     size: int
     stamp: str  #: changes when any of the files does
 
 
-def gap(name: str, cause: str, modality: Modality | None = None, code: int | None = None) -> Gap:
+def gap(name: str, cause: str, modality: str | None = None, code: int | None = None) -> Gap:
     name, cause = (text.encode(errors="backslashreplace").decode() for text in (name, cause))
     key = None if code is None else format_key(code)
     return Gap(source=name, cause=cause, modality=modality, key=key)
@@ -98,7 +97,7 @@ class Listing:
 
     def _place(
         self, entry: Entry, above: Sequence[str], parts: Sequence[str]
-    ) -> tuple[Modality, int] | None:
+    ) -> tuple[str, int] | None:
         try:
             if not any(layout.is_clutter(part) for part in parts if part != ".."):
                 if entry.problem:

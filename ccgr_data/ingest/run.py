@@ -6,18 +6,18 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ccgr_data._runtime.progress import progress
+from ccgr_data._runtime.ranks import Rank, cores, gather
+from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.subjects import LAST_TRAIN_SUBJECT, Person, split_of
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.ingest.builder import Builder
 from ccgr_data.ingest.commit import claimed, commit, existing_store
 from ccgr_data.ingest.listing import Listing
 from ccgr_data.ingest.sources import open_source
-from ccgr_data.progress import progress
-from ccgr_data.ranks import Rank, cores, gather
 from ccgr_data.store import Location, Store
 from ccgr_data.store.manifest import Gap, Origin
 from ccgr_data.store.partition import Partition
-from ccgr_data.threads import read_ahead
 
 T = TypeVar("T")
 _ALONE = Rank(0, 1)

@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ccgr_data._runtime.files import user_path
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.layout import is_clutter
 from ccgr_data.store.location import without_secrets
@@ -142,7 +143,7 @@ def _encoded(*names: str) -> tuple[bytes, ...]:
 
 
 def open_source(given: str | os.PathLike[str]) -> Source:
-    path = Path(given).expanduser().resolve()
+    path = user_path(given).resolve()
     if path.is_dir():
         return Source(path)
     if not path.is_file():

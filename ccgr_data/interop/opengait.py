@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from ccgr_data.catalog import VIEWS, WALKS, Modality
+from ccgr_data.catalog import VIEWS, WALKS
 from ccgr_data.catalog.keys import format_key, unpack
-from ccgr_data.catalog.modalities import FILE_TAGS, modality
 from ccgr_data.catalog.selection import Selection, as_list
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.subset import Subset
+from ccgr_data.modalities import MODALITIES, modality_named
 from ccgr_data.roots import open_store
 from ccgr_data.store.partition import read_partition
 
@@ -84,11 +84,12 @@ class DataSet(Dataset[Item]):
         return [self.label_list[index], self.types_list[index], self.views_list[index], paths]
 
 
-def _modalities(data_in_use: Any) -> list[Modality]:
+def _modalities(data_in_use: Any) -> list[str]:
     names = as_list(data_in_use)
     if not all(isinstance(name, str) for name in names):
         raise UsageError(
             f"A store has no file positions, so data_in_use names modalities: one or a list of "
-            f"{', '.join(map(repr, FILE_TAGS))}. Got {data_in_use!r}."
+            f"{', '.join(repr(modality.tags[0]) for modality in MODALITIES.values())}. "
+            f"Got {data_in_use!r}."
         )
-    return list(dict.fromkeys(map(modality, names)))
+    return list(dict.fromkeys(map(modality_named, names)))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from ccgr_data.catalog import MODALITIES
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.memory import Memory
+from ccgr_data.modalities import MODALITIES
 
 Sample = dict[str, Any]
 Batch = dict[str, Any]
@@ -51,7 +51,8 @@ def check_frame_size(
     modality: str, key: object, shape: tuple[int, ...], expected: tuple[int, ...]
 ) -> None:
     if shape[1:] != expected[1:]:
-        fix = "Set rgb_size" if modality == "rgb" else "Give them one size with a transform"
+        resizable = MODALITIES[modality].may_be_video
+        fix = "Set rgb_size" if resizable else "Give them one size with a transform"
         raise UsageError(
             f"{key} has {modality} frames of {tuple(shape[1:])} in a batch of "
             f"{tuple(expected[1:])}. {fix}."

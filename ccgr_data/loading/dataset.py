@@ -10,11 +10,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from ccgr_data._runtime.devices import Device
 from ccgr_data.catalog.hashing import mix
-from ccgr_data.catalog.modalities import modality as modality_named
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.selection import Selection, as_list
-from ccgr_data.devices import Device
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import whole_number
@@ -26,6 +25,7 @@ from ccgr_data.loading.passes import Passes
 from ccgr_data.loading.plan import Plan, default_threads, given_rank, this_worker
 from ccgr_data.loading.resumable import Resumable, Steps
 from ccgr_data.loading.subset import Subset
+from ccgr_data.modalities import MODALITIES, modality_named
 from ccgr_data.roots import Root, open_store
 
 Names = str | Iterable[str]
@@ -203,7 +203,7 @@ class CCGR(Resumable):
             else pipeline.run_starts(subset.codes[order]).cumsum() - 1
         )
         mine = (turns % worker.world_size == worker.rank) & (places >= position)
-        size = 1 if "rgb" in subset.rows else 32
+        size = 1 if any(MODALITIES[name].may_be_video for name in subset.rows) else 32
         jobs = pipeline.pass_jobs(subset, order[mine], size, plan.clip_seed(epoch))
         with closing(pipeline.run(subset, jobs, plan.decoder.samples, default_threads())) as groups:
             for place, sample in zip(places[mine], chain.from_iterable(groups), strict=True):

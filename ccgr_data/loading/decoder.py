@@ -8,17 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ccgr_data.catalog import Modality
+from ccgr_data._runtime.threads import stop_if_abandoned
 from ccgr_data.catalog.hashing import Hashes
-from ccgr_data.catalog.modalities import joints_of
-from ccgr_data.loading import transforms
 from ccgr_data.loading.collation import Batch, Sample, check_frame_size, collate
-from ccgr_data.loading.delivery import IMAGES, Delivery
+from ccgr_data.loading.delivery import Delivery
 from ccgr_data.loading.frames import Frames
 from ccgr_data.loading.order import Numbers
-from ccgr_data.loading.rgb import strip_and_resize
 from ccgr_data.loading.subset import Members, Subset
-from ccgr_data.threads import stop_if_abandoned
+from ccgr_data.modalities import MODALITIES
 
 Array = NDArray[Any]
 
@@ -43,7 +40,7 @@ class Decoder:
         """Samples, before the transform."""
         columns = self.subset.about(fetched.numbers)
         for modality, _, clips in self._clips(fetched):
-            kind = np.uint8 if modality in IMAGES else np.float32
+            kind = MODALITIES[modality].dtype
             columns[modality] = [
                 torch.from_numpy(np.require(clip, kind, ["C", "W"])) for clip in clips
             ]
@@ -61,8 +58,10 @@ class Decoder:
             for name, values in self.subset.about(fetched.numbers).items()
         }
         for modality, lengths, clips in self._clips(fetched):
-            dtype = delivery.image_dtype if modality in IMAGES else torch.float32
-            scale = modality in IMAGES and dtype != torch.uint8
+            declared = MODALITIES[modality]
+            as_declared = getattr(torch, declared.dtype.__name__)
+            dtype = delivery.image_dtype if declared.is_image else as_declared
+            scale = declared.is_image and dtype != torch.uint8
             for number, clip in enumerate(clips):
                 if number == 0:
                     shape = (len(lengths), max(lengths), *clip.shape[1:])
@@ -78,7 +77,7 @@ class Decoder:
             batch[f"{modality}_length"] = torch.tensor(lengths)
         return batch
 
-    def _clips(self, fetched: Fetched) -> Iterator[tuple[Modality, list[int], Iterator[Array]]]:
+    def _clips(self, fetched: Fetched) -> Iterator[tuple[str, list[int], Iterator[Array]]]:
         """For each modality, the clips' lengths and the clips, which are decoded one at a time."""
         stored = {name: rows["frames"][fetched.numbers] for name, rows in self.subset.rows.items()}
         shortest = np.min(list(stored.values()), axis=0)
@@ -94,20 +93,20 @@ class Decoder:
             yield modality, list(map(len, picks)) if picks else lengths.tolist(), clips
 
     def _decode(
-        self, modality: Modality, fetched: Fetched, lengths: list[int], picks: list[Numbers] | None
+        self, modality: str, fetched: Fetched, lengths: list[int], picks: list[Numbers] | None
     ) -> Iterator[Array]:
-        view: Callable[[Array], Array] = np.asarray
-        if modality == "pose":
-            view = joints_of
-        elif modality != "rgb" and self.crop:
-            view = transforms.crop
+        declared = MODALITIES[modality]
+
+        def view(stored: Array) -> Array:
+            frames = declared.as_loaded(stored)
+            return declared.crop(frames) if self.crop else frames
+
         codes = self.subset.codes[fetched.numbers].tolist()
         for number, member in enumerate(fetched.members[modality]):
             pick = picks[number] if picks else None
             clip = self.subset.store.decode(
                 modality, codes[number], lengths[number], member, pick, view
             )
-            if modality == "rgb":
+            if declared.may_be_video:
                 stop_if_abandoned()  # a batch of video takes seconds
-                clip = strip_and_resize(clip, self.rgb_size) if self.rgb_size else clip
-            yield clip
+            yield declared.resize(clip, self.rgb_size) if self.rgb_size else clip

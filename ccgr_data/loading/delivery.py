@@ -9,8 +9,7 @@ from torch.utils.data import get_worker_info
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.collation import Batch
 from ccgr_data.loading.memory import Memory
-
-IMAGES = ("silhouette", "parsing", "rgb")
+from ccgr_data.modalities import MODALITIES
 
 
 class Parcel(NamedTuple):
@@ -72,7 +71,7 @@ class Delivery:
         return tensor.to(self._device)
 
     def _scaled(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if name not in IMAGES or self._dtype == torch.uint8:
+        if not (name in MODALITIES and MODALITIES[name].is_image) or self._dtype == torch.uint8:
             return tensor
         if tensor.dtype == torch.uint8:
             wide = torch.promote_types(self._dtype, torch.float32)

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.catalog.keys import Codes
-from ccgr_data.ranks import Rank
 
 #: Row numbers, frame numbers or lengths.
 Numbers = NDArray[np.integer[Any]]

@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ccgr_data._runtime.threads import read_ahead, waiting
 from ccgr_data.catalog import COVARIATES, WALKS
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.catalog.keys import Codes, unpack
 from ccgr_data.loading.decoder import Fetched
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.subset import Members, Subset
-from ccgr_data.threads import read_ahead, waiting
 
 T = TypeVar("T")
 

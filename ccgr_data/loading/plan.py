@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from ccgr_data._runtime.ranks import Rank, cores, current_rank
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.order import Numbers, Purpose, pass_length, pass_order
-from ccgr_data.ranks import Rank, cores, current_rank
 
 # More would only queue for the interpreter's lock.
 _MOST_THREADS = 4

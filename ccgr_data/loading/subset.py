@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ccgr_data.catalog import VIEWS, WALKS, Modality, Person
+from ccgr_data.catalog import VIEWS, WALKS, Person
 from ccgr_data.catalog.keys import CELLS, format_key, parse_key, unpack
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
@@ -21,7 +21,7 @@ from ccgr_data.store.codec import Member
 from ccgr_data.store.index import Rows, key_columns
 
 #: For each modality, the members of some rows.
-Members = dict[Modality, list[Member]]
+Members = dict[str, list[Member]]
 
 UNKNOWN_AGE = -1
 UNKNOWN_GENDER = "unknown"
@@ -34,13 +34,13 @@ class Subset:
     def __init__(
         self,
         store: Store,
-        modalities: Sequence[Modality],
+        modalities: Sequence[str],
         selection: Selection,
         skip_unequal: bool = False,
     ) -> None:
         self.store, self.selection = store, selection
         #: Row i is the same sequence in every modality.
-        self.rows: dict[Modality, Rows] = {}
+        self.rows: dict[str, Rows] = {}
         stored = cache(store.codes)
         for modality in modalities:
             rows = store.rows(modality)

@@ -4,7 +4,7 @@ Each takes a tensor or a NumPy array, with any leading dimensions. `crop` return
 it was given; the others return a new tensor, on the input's device.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,21 +12,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from ccgr_data.catalog.modalities import JOINTS, PARSING_CLASSES, PARSING_STEP
+from ccgr_data.catalog.body import JOINTS, PARSING_CLASSES, PARSING_STEP
 from ccgr_data.errors import UsageError
+from ccgr_data.modalities.images import crop
+
+__all__ = [
+    "IGNORE_LABEL",
+    "align",
+    "crop",
+    "gait_energy_image",
+    "normalize_pose",
+    "parsing_to_labels",
+    "parsing_to_silhouette",
+]
 
 Values = Tensor | NDArray[Any]
-Same = TypeVar("Same", Tensor, NDArray[Any])
 
 #: The label of a pixel that is no class. Torch's losses ignore this one by default.
 IGNORE_LABEL = -100
-
-
-def crop(frames: Same) -> Same:
-    """The paper's cut of `(W // 64) * 10` columns from each side: 64x64 becomes 64x44."""
-    width = frames.shape[-1]
-    cut = width // 64 * 10
-    return frames[..., cut : width - cut]
 
 
 def align(masks: Values, size: int = 64, *, nearest: bool = False) -> Tensor:

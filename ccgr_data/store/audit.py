@@ -15,8 +15,8 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from ccgr_data.catalog.keys import format_key
-from ccgr_data.catalog.modalities import Modality
 from ccgr_data.errors import DataError
+from ccgr_data.modalities import MODALITIES
 from ccgr_data.store.codec import decode_array, field_name, is_video
 from ccgr_data.store.index import Rows
 from ccgr_data.store.location import Location
@@ -42,7 +42,7 @@ def prepare_worker() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def audit_shard(location: Location, modality: Modality, shard: Shard, rows: Rows) -> Audit:
+def audit_shard(location: Location, modality: str, shard: Shard, rows: Rows) -> Audit:
     """Decode every member that the index names, and see that the tar holds those and no others."""
     faults: list[tuple[str | None, str]] = []
     with_nan = 0
@@ -70,20 +70,21 @@ def audit_shard(location: Location, modality: Modality, shard: Shard, rows: Rows
     return Audit([Fault(shard.path, key, cause) for key, cause in faults], with_nan)
 
 
-def _check_member(modality: Modality, member: bytes, frames: int, checksum: int) -> bool:
+def _check_member(modality: str, member: bytes, frames: int, checksum: int) -> bool:
     """Returns whether it holds a NaN."""
     if crc32(member) != checksum:
         raise DataError(
             "does not match its checksum" if member else "lies past the end of the file"
         )
-    array = None if modality == "rgb" and is_video(member) else decode_array(modality, member)
+    video = MODALITIES[modality].may_be_video and is_video(member)
+    array = None if video else decode_array(modality, member)
     if (found := count_frames(member) if array is None else len(array)) != frames:
         raise DataError(f"has {found} frames where the index says {frames}")
-    return modality == "pose" and array is not None and bool(np.isnan(array).any())
+    return array is not None and array.dtype.kind == "f" and bool(np.isnan(array).any())
 
 
 def _read_as_webdataset(
-    modality: Modality, data: mmap.mmap, expected: dict[str, tuple[slice, dict[str, Any]]]
+    modality: str, data: mmap.mmap, expected: dict[str, tuple[slice, dict[str, Any]]]
 ) -> Iterator[tuple[str | None, str]]:
     from webdataset.tariterators import group_by_keys, tar_file_expander
 

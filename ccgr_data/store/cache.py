@@ -11,7 +11,6 @@ import shutil
 import struct
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +19,8 @@ from threading import Lock
 from platformdirs import user_cache_path
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from ccgr_data._runtime.files import user_path
+from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.errors import UsageError
 from ccgr_data.store.manifest import File
 from ccgr_data.store.ranges import BINARY, Range
@@ -30,12 +31,12 @@ _SHARE = 1 / 128
 _SECONDS = 2.0
 
 # So that no thread measures the folder while another has a write pending. A fork may copy one held.
-_writing: dict[int, Lock] = defaultdict(Lock)
+_writing = PerProcess(Lock)
 
 
 def cache_home() -> Path:
     default = user_cache_path("ccgr-data", appauthor=False)
-    return Path(os.environ.get("CCGR_CACHE") or default).expanduser()
+    return user_path(os.environ.get("CCGR_CACHE") or default)
 
 
 class Cache:
@@ -44,7 +45,7 @@ class Cache:
     def __init__(
         self, folder: str | os.PathLike[str] | None = None, cap: int | str | None = None
     ) -> None:
-        self.folder = Path(folder or cache_home()).expanduser().resolve()
+        self.folder = user_path(folder or cache_home()).resolve()
         cap = os.environ.get("CCGR_CACHE_SIZE") or None if cap is None else cap
         try:
             self._cap = None if cap is None else int(TypeAdapter(ByteSize).validate_python(cap))
@@ -78,7 +79,7 @@ class Cache:
 
     def write(self, part: Range, body: bytes) -> None:
         """Keep the bytes if there is room. A full or read-only disk is not an error."""
-        with _writing[os.getpid()], suppress(OSError):
+        with _writing.get(), suppress(OSError):
             if self._admit(len(body) + 2 * _BLOCK):
                 with os.fdopen(self._open(self.mirror(part.file)), "r+b") as mirror:
                     mirror.seek(part.start)

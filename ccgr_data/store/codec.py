@@ -11,21 +11,14 @@ import zstandard
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from ccgr_data.catalog.modalities import Modality
 from ccgr_data.errors import DataError
+from ccgr_data.modalities import MODALITIES
 from ccgr_data.store.limits import check_limits
 
 Member = bytes | memoryview
 
 # On real silhouettes, long matches make the frames no larger and 4% quicker to decode.
 _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(9, source_size=2**19, min_match=7)
-_POSE_SHAPES = ((56,), (51,), (17, 3))
-_EXPECTED = {
-    "silhouette": "uint8 (T, H, W)",
-    "parsing": "uint8 (T, H, W)",
-    "pose": "float (T, 56), (T, 51) or (T, 17, 3)",
-    "rgb": "uint8 (T, 3, H, W)",
-}
 
 
 class _Contexts(threading.local):
@@ -43,24 +36,18 @@ def is_video(member: Member) -> bool:
     return member[:4] == b"RIFF"
 
 
-def field_name(modality: Modality, member: Member) -> str:
+def field_name(modality: str, member: Member) -> str:
     """What follows the key in a member's name."""
     return f"{modality}.avi" if is_video(member) else f"{modality}.npy.zst"
 
 
-def check_form(modality: Modality, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def check_form(modality: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     """Refuse an array that is not a sequence of this modality."""
-    frame = shape[1:]
+    declared = MODALITIES[modality]
     if shape[:1] == (0,):
         raise DataError("holds zero frames")
-    if modality == "pose":
-        fits = frame in _POSE_SHAPES and dtype.kind == "f"
-    elif modality == "rgb":
-        fits = len(frame) == 3 and frame[0] == 3 and dtype == np.uint8
-    else:
-        fits = len(frame) == 2 and frame not in _POSE_SHAPES and dtype == np.uint8
-    if not fits or min(shape) < 1:
-        raise DataError(f"holds {dtype} {shape}, but {modality} is {_EXPECTED[modality]}")
+    if not declared.accepts(shape[1:], dtype) or min(shape) < 1:
+        raise DataError(f"holds {dtype} {shape}, but {modality} is {declared.expected}")
     check_limits(frames=shape[0], size=math.prod(shape) * dtype.itemsize + 128)
 
 
@@ -70,7 +57,7 @@ def encode_array(array: NDArray[Any]) -> bytes:
     return _zstd.compress(buffer.getbuffer())
 
 
-def decode_array(modality: Modality, member: Member) -> NDArray[Any]:
+def decode_array(modality: str, member: Member) -> NDArray[Any]:
     """The stored array, read-only."""
     try:
         check_limits(size=zstandard.frame_content_size(member))
@@ -85,7 +72,7 @@ def decode_array(modality: Modality, member: Member) -> NDArray[Any]:
 
 
 @lru_cache(maxsize=4096)  # parsing a header takes a quarter as long as decompressing a sequence
-def _read_header(modality: Modality, header: bytes) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+def _read_header(modality: str, header: bytes) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     stream = io.BytesIO(header)
     try:
         version = npy.read_magic(stream)

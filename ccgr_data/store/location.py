@@ -11,8 +11,9 @@ from typing import Any, BinaryIO
 
 import fsspec
 
+from ccgr_data._runtime.files import atomic_write, user_path
+from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.errors import CCGRError, DataError, UsageError
-from ccgr_data.files import atomic_write
 
 CONNECTIONS = 128
 
@@ -46,24 +47,20 @@ class Location:
         #: The folder, if the root is on this machine.
         self.folder: Path | None = None
         if "://" not in self._url or self._url.startswith("file://"):
-            self.folder = Path(self._url.removeprefix("file://")).expanduser().resolve()
+            self.folder = user_path(self._url.removeprefix("file://")).resolve()
         self._name = name or str(self.folder or without_secrets(self._url))
-        # A filesystem inherited through fork is unusable.
-        self._by_process: dict[int, tuple[Any, str]] = {}
+        self._connection = PerProcess(self._connect)
 
     def __str__(self) -> str:
         return self._name
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_by_process": {}}
-
     @property
     def fs(self) -> Any:
-        return self._connection()[0]
+        return self._connection.get()[0]
 
     def path(self, name: str) -> str:
         """The name by which `fs` knows a file."""
-        root = self._connection()[1]
+        root = self._connection.get()[1]
         root, mark, query = root.partition("?") if "://" in root else (root, "", "")
         return f"{root.rstrip('/')}/{name}{mark}{query}" if root else name
 
@@ -138,11 +135,6 @@ class Location:
     def remove(self, name: str) -> None:
         with self.reaching(name) as path, suppress(FileNotFoundError):
             self.fs.rm_file(path)
-
-    def _connection(self) -> tuple[Any, str]:
-        if os.getpid() not in self._by_process:
-            self._by_process[os.getpid()] = self._connect()
-        return self._by_process[os.getpid()]
 
     def _connect(self) -> tuple[Any, str]:
         if self.folder:

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from ccgr_data.catalog.keys import CELLS, format_key, parse_key
-from ccgr_data.catalog.modalities import MODALITIES, Modality
 from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.subjects import LAST_SUBJECT, Person
 from ccgr_data.errors import DataError
+from ccgr_data.modalities import MODALITIES
 from ccgr_data.store.limits import MAX_METADATA_BYTES
 
 MANIFEST = "manifest.json"
@@ -65,7 +65,7 @@ class Gap(Record):
 
     source: str = Field(description="Its path inside the source.")
     cause: str
-    modality: Modality | None = None
+    modality: str | None = None
     key: Key | None = None
 
 
@@ -75,7 +75,7 @@ class Manifest(Record):
     format: Literal["ccgr-data"] = "ccgr-data"
     version: Literal[1] = 1
     origin: Origin
-    modalities: dict[Modality, Contents] = Field(min_length=1)
+    modalities: dict[str, Contents] = Field(min_length=1)
     people: dict[SubjectId, Person] = Field(default={}, description="The user's subject table.")
     gallery: tuple[Key, ...] = Field(default=(), description="CCGR-Mini's gallery keys.")
     gaps: tuple[Gap, ...] = Field(default=(), description="What --skip-bad accepted.")

@@ -2,9 +2,9 @@
 
 import json
 import os
-from pathlib import Path
 from typing import NamedTuple
 
+from ccgr_data._runtime.files import user_path
 from ccgr_data.catalog.keys import format_key, parse_key
 from ccgr_data.catalog.subjects import subject_id
 from ccgr_data.errors import DataError, UsageError
@@ -21,7 +21,7 @@ class Partition(NamedTuple):
 def read_partition(path: str | os.PathLike[str]) -> Partition:
     """Read `TRAIN_SET`, `TEST_SET` and `GALLERY_SET`."""
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = user_path(path).read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read the partition file {path}: {error.strerror}.") from None
     names = ("TRAIN_SET", "TEST_SET", "GALLERY_SET")

@@ -3,17 +3,19 @@
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from zlib_ng.zlib_ng import crc32  # the same CRC-32 as zlib's, ten times as fast
 
+from ccgr_data._runtime.processes import PerProcess
+from ccgr_data._runtime.threads import stop_if_abandoned, waiting
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.cache import Cache
 from ccgr_data.store.codec import Member
 from ccgr_data.store.location import Location
 from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Range, Span, merge, read_files
-from ccgr_data.threads import stop_if_abandoned, waiting
 
 if TYPE_CHECKING:
     from ccgr_data.store.remote import Remote
@@ -29,10 +31,7 @@ class Reader:
     def __init__(self, location: Location, cache: Cache | None = None) -> None:
         self.location = location
         self.cache = None if location.folder else cache
-        self._by_process: dict[int, Remote] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_by_process": {}}
+        self._remote = PerProcess(partial(_connect, location))
 
     def read_small(self, name: str, limit: int) -> bytes | None:
         """A file of unknown size and checksum, up to `limit` bytes. None if it does not exist."""
@@ -40,7 +39,7 @@ class Reader:
             if self.location.folder:
                 with (self.location.folder / name).open("rb") as file:
                     return file.read(min(limit, os.fstat(file.fileno()).st_size))
-            [body] = self._remote().fetch([(name, 0, limit)], exact=False)
+            [body] = self._remote.get().fetch([(name, 0, limit)], exact=False)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
@@ -83,7 +82,7 @@ class Reader:
 
     def _download(self, spans: Sequence[Span], ranges: list[Range]) -> Iterator[tuple[int, Member]]:
         requests = [(part.file.path, part.start, part.stop) for part in ranges]
-        for part, body in zip(ranges, self._remote().fetch(requests), strict=True):
+        for part, body in zip(ranges, self._remote.get().fetch(requests), strict=True):
             if isinstance(body, DataError):
                 raise self._error(spans[part.spans[0]], body)
             if self.cache:
@@ -91,13 +90,6 @@ class Reader:
             for number in part.spans:
                 start = spans[number].offset - part.start
                 yield number, memoryview(body)[start : start + spans[number].size]
-
-    def _remote(self) -> "Remote":
-        if os.getpid() not in self._by_process:
-            from ccgr_data.store.remote import Remote  # aiohttp takes 0.1 s to import
-
-            self._by_process.setdefault(os.getpid(), Remote(self.location))
-        return self._by_process[os.getpid()]
 
     def _diagnose(self, span: Span) -> DataError:
         if self.location.folder:
@@ -120,6 +112,12 @@ class Reader:
             f"Cannot read {what}{self.location}/{span.file.path}: {cause}. "
             "`ccgr verify` lists all that is wrong with a store."
         )
+
+
+def _connect(location: Location) -> "Remote":
+    from ccgr_data.store.remote import Remote  # aiohttp takes 0.1 s to import
+
+    return Remote(location)
 
 
 class _Job:

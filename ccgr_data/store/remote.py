@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from fsspec.asyn import get_loop
 
+from ccgr_data._runtime.threads import stop_if_abandoned, waiting
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.location import CONNECTIONS, Location, without_secrets
 from ccgr_data.store.signed import RefusedError, SignedReader, TransferError
-from ccgr_data.threads import stop_if_abandoned, waiting
 
 #: A file's name under the root, the first byte wanted, and the byte after the last.
 Request = tuple[str, int, int]

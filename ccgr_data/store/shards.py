@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ccgr_data.catalog import VIEWS, WALKS, Modality
+from ccgr_data.catalog import VIEWS, WALKS
 from ccgr_data.catalog.keys import format_key, unpack
 from ccgr_data.store.codec import Member, field_name
 from ccgr_data.store.index import ROW, Rows
@@ -39,7 +39,7 @@ def describe(code: int, frames: int) -> dict[str, int | str]:
     }
 
 
-def write_shard(file: BinaryIO, modality: Modality, sequences: Iterable[Encoded]) -> Written:
+def write_shard(file: BinaryIO, modality: str, sequences: Iterable[Encoded]) -> Written:
     """Stream sequences, given in code order, into a tar. Returns their index rows."""
     digest = hashlib.sha256()
     position = 0

@@ -14,13 +14,11 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 from yarl import URL
 
+from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.store.location import CONNECTIONS
 
 _LIFETIME = 3600
 _REFUSALS = (301, 307, 400, 401, 403)
-
-# Sessions inherited through fork stay here unused: closing one would break the parent's sockets.
-_sessions: dict[int, aiohttp.ClientSession] = {}
 
 
 class TransferError(Exception):
@@ -44,7 +42,7 @@ class SignedReader:
         if time.monotonic() > renew_at:
             url, _ = await self._sign(path)
         try:
-            async with _session().get(
+            async with _session.get().get(
                 url,
                 headers={"Range": f"bytes={start}-{stop - 1}"},
                 timeout=aiohttp.ClientTimeout(total=limit, sock_connect=idle, sock_read=idle),
@@ -77,18 +75,20 @@ class SignedReader:
         return self._urls[path]
 
 
-def _session() -> aiohttp.ClientSession:
-    if os.getpid() not in _sessions:
-        _sessions[os.getpid()] = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=CONNECTIONS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
-            auto_decompress=False,
-        )
-        atexit.register(_close, os.getpid(), asyncio.get_running_loop())
-    return _sessions[os.getpid()]
+def _open_session() -> aiohttp.ClientSession:
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=CONNECTIONS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+        auto_decompress=False,
+    )
+    atexit.register(_close, session, os.getpid(), asyncio.get_running_loop())
+    return session
 
 
-def _close(owner: int, loop: asyncio.AbstractEventLoop) -> None:
-    if owner == os.getpid():
-        asyncio.run_coroutine_threadsafe(_sessions[owner].close(), loop).result(timeout=5)
+def _close(session: aiohttp.ClientSession, owner: int, loop: asyncio.AbstractEventLoop) -> None:
+    if owner == os.getpid():  # a forked child inherits its parent's exit handlers
+        asyncio.run_coroutine_threadsafe(session.close(), loop).result(timeout=5)
+
+
+_session = PerProcess(_open_session)

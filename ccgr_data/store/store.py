@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
+from ccgr_data._runtime.progress import progress
+from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.keys import CELLS, Codes, format_key
-from ccgr_data.catalog.modalities import Modality
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.progress import progress
+from ccgr_data.modalities import MODALITIES
 from ccgr_data.store.cache import Cache
 from ccgr_data.store.codec import Member, decode_array, is_video
 from ccgr_data.store.index import Rows, decode_index, rows_of
@@ -22,7 +23,6 @@ from ccgr_data.store.manifest import MANIFEST, Contents, Manifest, parse_manifes
 from ccgr_data.store.ranges import Span, merge
 from ccgr_data.store.reader import Reader
 from ccgr_data.store.video import decode_video
-from ccgr_data.threads import read_ahead
 
 _AT_ONCE = 16
 
@@ -59,13 +59,13 @@ class Store:
     def synthetic(self) -> bool:
         return self.manifest.origin == "synthetic"
 
-    def contents(self, modality: Modality) -> Contents:
+    def contents(self, modality: str) -> Contents:
         if modality not in self.manifest.modalities:
             present = ", ".join(self.manifest.modalities)
             raise UsageError(f"{self.location} has no {modality}. It has: {present}.")
         return self.manifest.modalities[modality]
 
-    def rows(self, modality: Modality) -> Rows:
+    def rows(self, modality: str) -> Rows:
         """Read a modality's index."""
         contents = self.contents(modality)
         index = contents.index
@@ -79,7 +79,7 @@ class Store:
             present[self.rows(modality)["code"]] = True
         return np.flatnonzero(present).astype(np.int32)
 
-    def read(self, modality: Modality, rows: Rows, *, bridge: bool = False) -> list[Member]:
+    def read(self, modality: str, rows: Rows, *, bridge: bool = False) -> list[Member]:
         """The checked members of these rows, which may be in any order.
 
         With `bridge`, a request may run across a few other sequences to reach the next member.
@@ -88,7 +88,7 @@ class Store:
 
     def decode(
         self,
-        modality: Modality,
+        modality: str,
         code: int,
         frames: int,
         member: Member,
@@ -100,7 +100,7 @@ class Store:
         `view` is applied first, so that what it cuts away is never copied.
         """
         try:
-            if modality == "rgb" and is_video(member):
+            if MODALITIES[modality].may_be_video and is_video(member):
                 return view(
                     decode_video(member, range(frames) if picks is None else picks.tolist())
                 )
@@ -112,7 +112,7 @@ class Store:
             raise DataError(f"{format_key(code)} in {self.location}/{shard} {error}.") from None
         return view(array) if picks is None else _take(view(array), picks)
 
-    def download(self, selected: Mapping[Modality, Rows]) -> None:
+    def download(self, selected: Mapping[str, Rows]) -> None:
         """Read rows, given in code order, in the largest ranges, so that the cache has them."""
         if self.location.folder:
             return
@@ -147,7 +147,7 @@ class Store:
                     )
                 advance(sum(map(len, members)))
 
-    def _spans(self, modality: Modality, rows: Rows) -> list[Span]:
+    def _spans(self, modality: str, rows: Rows) -> list[Span]:
         shards = self.shards[modality]
         return [
             Span(shards[code // CELLS], offset, size, checksum, code)

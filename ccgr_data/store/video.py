@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ccgr_data._runtime.extras import require
 from ccgr_data.errors import DataError
-from ccgr_data.extras import require
 from ccgr_data.store.codec import Member, is_video
 from ccgr_data.store.limits import MAX_BYTES, check_limits
 

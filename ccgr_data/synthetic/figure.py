@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from ccgr_data.catalog.modalities import PARSING_CLASSES
+from ccgr_data.catalog.body import PARSING_CLASSES
 from ccgr_data.synthetic.gait import LEFT, RIGHT, SIDES, Floats, Skeleton, X, Y, Z
 from ccgr_data.synthetic.people import Walker
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccgr_data.catalog import PARSING_CLASSES, View, Walk
-from ccgr_data.catalog.modalities import PARSING_STEP
+from ccgr_data.catalog.body import PARSING_STEP
 from ccgr_data.synthetic.camera import Scene, Shot, shoot
 from ccgr_data.synthetic.figure import Figure, dress, keypoints, load
 from ccgr_data.synthetic.gait import Floats, Skeleton, X, Y, manner_of, skeleton

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ccgr_data._runtime.ranks import Rank
 from ccgr_data.loading import transforms
-from ccgr_data.ranks import Rank
 from ccgr_data.training.devices import send
 
 _CHANCE = 0.2

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.errors import CCGRError
-from ccgr_data.ranks import current_rank
 
 T = TypeVar("T")
 

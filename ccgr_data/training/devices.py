@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ccgr_data.devices import compute_device
-from ccgr_data.ranks import joined
+from ccgr_data._runtime.devices import compute_device
+from ccgr_data._runtime.ranks import joined
 
 
 @contextmanager

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ccgr_data import CCGR
+from ccgr_data._runtime.files import user_path
+from ccgr_data._runtime.progress import progress
+from ccgr_data._runtime.ranks import current_rank, gather
 from ccgr_data.catalog.presets import DRAWS
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import save_embeddings
-from ccgr_data.progress import progress
-from ccgr_data.ranks import current_rank, gather
 from ccgr_data.training.collective import in_rank_order, on_first_rank
 from ccgr_data.training.devices import working_on
 from ccgr_data.training.models import GaitModel
@@ -104,7 +105,7 @@ def embed(
     `root` is by default the one that the run trained on. `filters` narrow the test set, or with
     `split`, choose another.
     """
-    path, settings = Path(out).expanduser(), settings or Settings()
+    path, settings = user_path(out), settings or Settings()
     if path.suffix != ".npz" or path.is_dir():
         raise UsageError(f"Embeddings go to a file whose name ends in .npz; got {path}.")
     with working_on(settings.device) as device:

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ccgr_data._runtime.extras import require
+from ccgr_data._runtime.files import atomic_write
+from ccgr_data._runtime.progress import stderr
+from ccgr_data._runtime.ranks import gather
 from ccgr_data.errors import UsageError
-from ccgr_data.extras import require
-from ccgr_data.files import atomic_write
-from ccgr_data.progress import stderr
-from ccgr_data.ranks import gather
 from ccgr_data.training.runs import LOG, Run
 
 T = TypeVar("T")

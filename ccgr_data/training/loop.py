@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from ccgr_data import CCGR, Frames
+from ccgr_data._runtime.files import user_path
+from ccgr_data._runtime.progress import progress, stderr
+from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import GridReport, RetrievalReport, load_embeddings
-from ccgr_data.progress import progress, stderr
-from ccgr_data.ranks import current_rank
 from ccgr_data.training.collective import on_first_rank
 from ccgr_data.training.devices import working_on
 from ccgr_data.training.embedding import HeldOut
@@ -37,7 +38,7 @@ def train(
     `filters` are those of `CCGR`, and choose the training data. Returns the scores, or None
     if there are none; the reason is then on stderr.
     """
-    folder, filters, settings = Path(out).expanduser(), filters or {}, settings or Settings()
+    folder, filters, settings = user_path(out), filters or {}, settings or Settings()
     with working_on(settings.device) as device, ExitStack() as held:
         ds = training_data(recipe, root, **filters, **settings.loader)
         run = Run.of(recipe, ds, filters)

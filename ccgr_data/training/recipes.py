@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from ccgr_data import CCGR
-from ccgr_data.catalog import modalities
 from ccgr_data.catalog.names import Record, choose
 from ccgr_data.catalog.selection import as_list
 from ccgr_data.errors import UsageError
+from ccgr_data.modalities import modality_named
 
 ModelName = Literal["gaitbase", "deepgaitv2", "gaitset", "gaitpart", "gaitgl", "gaitgraph"]
 
@@ -98,7 +98,7 @@ class Recipe(Record):
         if "drops" in changes:
             values["schedule"] = "drops"
         if "modality" in changes:
-            changes["modality"] = modalities.modality(changes["modality"])
+            changes["modality"] = modality_named(changes["modality"])
         values |= changes
         if len(frames := as_list(values.get("frames", ()))) == 1:
             values["frames"] = frames * 2

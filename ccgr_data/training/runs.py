@@ -15,10 +15,10 @@ import torch
 from filelock import FileLock, Timeout
 
 from ccgr_data import CCGR
+from ccgr_data._runtime.files import atomic_write, user_path
 from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.files import atomic_write
 from ccgr_data.training.models import GaitModel
 from ccgr_data.training.recipes import Recipe
 from ccgr_data.training.trainer import build_model
@@ -98,7 +98,7 @@ def save_checkpoint(folder: Path, run: Run, state: Mapping[str, Any]) -> None:
 
 def load_checkpoint(location: AnyPath) -> tuple[Run, Checkpoint]:
     """Read a run's folder, or a checkpoint file, onto the CPU. No code in it is ever run."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     path = path / CHECKPOINT if path.is_dir() else path
     if not path.is_file():
         raise UsageError(f"There is no checkpoint at {path}. Give the --out of `ccgr train`.")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ccgr_data._runtime.extras import require
 from ccgr_data.errors import UsageError
-from ccgr_data.extras import require
 
 
 @dataclass(frozen=True, kw_only=True)

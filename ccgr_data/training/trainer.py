@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.names import choose
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import transforms
-from ccgr_data.ranks import current_rank
 from ccgr_data.training import augment, losses
 from ccgr_data.training.collective import whole_batch
 from ccgr_data.training.models import MODELS, GaitModel, Output

@@ -7,8 +7,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from ccgr_data._runtime.files import atomic_write, user_path
 from ccgr_data.errors import UsageError
-from ccgr_data.files import atomic_write
 
 GAP = 6
 LINE = 16  # the height of a line of text
@@ -33,7 +33,7 @@ def format_of(path: Path) -> str:
 def save(path: Path, pages: Sequence[Image.Image]) -> None:
     """Write one page, or an animation of several."""
     kind = format_of(path)
-    with atomic_write(path) as file:
+    with atomic_write(user_path(path)) as file:
         pages[0].save(file, kind, append_images=pages[1:], **_OPTIONS[kind])
 
 

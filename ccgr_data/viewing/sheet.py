@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ccgr_data.catalog import VIEWS, Modality
+from ccgr_data._runtime.threads import read_ahead
+from ccgr_data.catalog import VIEWS
 from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.keys import Codes, format_key, unpack
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
+from ccgr_data.modalities import MODALITIES
 from ccgr_data.store import Store
 from ccgr_data.store.index import Rows
-from ccgr_data.threads import read_ahead
 from ccgr_data.viewing.canvas import GAP, LINE, new_page, text_width, write
 from ccgr_data.viewing.layers import column_of
-from ccgr_data.viewing.tiles import draw_tile
 
 #: Over all pages. Pillow holds four bytes for each.
 MAX_PIXELS = 150_000_000
@@ -48,7 +48,7 @@ class _Layout(NamedTuple):
 def draw_sheet(
     store: Store,
     selection: Selection,
-    modalities: Sequence[Modality] = (),
+    modalities: Sequence[str] = (),
     *,
     animated: bool = False,
     limit: int = 36,
@@ -96,7 +96,7 @@ def draw_sheet(
     return Sheet(pages, [format_key(code) for code in codes], len(selected) - len(codes))
 
 
-def _select(store: Store, selection: Selection, tables: dict[Modality, Rows]) -> Codes:
+def _select(store: Store, selection: Selection, tables: dict[str, Rows]) -> Codes:
     codes = reduce(lambda a, b: a[np.isin(a, b)], (rows["code"] for rows in tables.values()))
     if not len(codes):
         raise UsageError(f"No sequence has all of {', '.join(tables)}. Show them one at a time.")
@@ -123,7 +123,7 @@ def _lay_out(codes: Codes, width: int, height: int, by_layer: bool) -> _Layout:
 
 
 def _tiles(
-    store: Store, modality: Modality, row: Rows, count: int, animated: bool, size: int
+    store: Store, modality: str, row: Rows, count: int, animated: bool, size: int
 ) -> list[Image.Image]:
     code, length = int(row["code"][0]), int(row["frames"][0])
     picks = np.arange(min(count, length))
@@ -131,5 +131,5 @@ def _tiles(
         picks = (2 * picks + 1) * length // (2 * len(picks))  # the middles of equal parts
     [member] = store.read(modality, row)
     frames = store.decode(modality, code, length, member, picks)
-    tiles = [draw_tile(modality, frame, size) for frame in frames]
+    tiles = [MODALITIES[modality].draw(frame, size) for frame in frames]
     return [tiles[step % len(tiles)] for step in range(count)] if animated else tiles

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ccgr_data.catalog import AGE_GROUPS, COVARIATES, VIEWS, WALKS, Modality, Person
+from ccgr_data.catalog import AGE_GROUPS, COVARIATES, VIEWS, WALKS, Person
 from ccgr_data.catalog.keys import CELLS
 from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.selection import Selection
@@ -43,7 +43,7 @@ class Summary(Count):
     filters: dict[str, list[Any]]
     gaps: int  # in the whole store: source files that --skip-bad left out
     splits: dict[str, Count]
-    modalities: dict[Modality, ModalitySummary]
+    modalities: dict[str, ModalitySummary]
     covariates: dict[str, int]
     views: dict[str, int]
     ages: dict[str, int]
@@ -51,7 +51,7 @@ class Summary(Count):
     coverage: dict[str, list[int]]  # for each walk, the subjects at each view in catalog order
 
 
-def summarize(store: Store, selection: Selection, modalities: Sequence[Modality] = ()) -> Summary:
+def summarize(store: Store, selection: Selection, modalities: Sequence[str] = ()) -> Summary:
     """Count the selected sequences that have any of `modalities` (default: any at all)."""
     tables = {modality: store.rows(modality) for modality in modalities or store.shards}
     grid = np.zeros((LAST_SUBJECT + 1, len(WALKS), len(VIEWS)), np.bool_)

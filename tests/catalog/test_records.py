@@ -7,9 +7,9 @@ import pytest
 
 from ccgr_data import catalog
 from ccgr_data.catalog.keys import format_key, pack, parse_key, unpack
-from ccgr_data.catalog.modalities import modality
 from ccgr_data.catalog.subjects import OLDEST, subject_id
 from ccgr_data.errors import UsageError
+from ccgr_data.modalities import modality_named
 
 
 def test_subjects_and_their_gaps():
@@ -63,7 +63,7 @@ def test_every_spelling_finds_its_record():
         spellings = (view.name.lower(), view.folder, view.folder.removesuffix(".avi"))
         assert {catalog.view(name) for name in spellings} == {view}
     assert {subject_id(given) for given in (7, "0007", 7.0, " 7 ", np.int16(7))} == {7}
-    assert [modality(name) for name in ("sil", "Parsing")] == ["silhouette", "parsing"]
+    assert [modality_named(name) for name in ("sil", "Parsing")] == ["silhouette", "parsing"]
 
 
 def test_the_downloads_names_are_not_the_papers():
@@ -77,7 +77,7 @@ def test_the_downloads_names_are_not_the_papers():
     [
         (catalog.walk, "HVBGG", "Nearest: HVBG"),
         (catalog.view, "L1-90", "Nearest: L1-090"),
-        (modality, "depth", "Choose from: silhouette"),
+        (modality_named, "depth", "Choose from: silhouette"),
         *((subject_id, given, "from 1 to 1000") for given in (0, 1001, 7.5, True, "")),
         (parse_key, "0001/BG", "subject/walk/view"),
     ],

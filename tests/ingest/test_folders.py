@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from ccgr_data import CCGR, DataError, catalog
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.ingest import layout
+from ccgr_data.modalities import MODALITIES
 from ccgr_data.verify import verify
 from tests import trees
 from tests.trees import array_for, put, store_files, write_tree
@@ -244,7 +245,7 @@ def test_an_archive_inside_a_folder_is_not_mistaken_for_nothing(ccgr, tmp_path):
 def test_every_name_of_the_catalog_is_recognised(tmp_path):
     for walk, view in zip(catalog.WALKS, catalog.VIEWS * 2, strict=False):
         key = f"0007/{walk.name}/{view.name}"
-        for modality in catalog.MODALITIES:
+        for modality in MODALITIES:
             for name in trees.NAMES:
                 found, code = layout.identify(trees.path_for(tmp_path, key, modality, name).parts)
                 assert (found, format_key(code)) == (modality, key)

@@ -28,6 +28,12 @@ def test_crop_is_a_view(width, cut):
         assert np.shares_memory(cropped, array)
 
 
+@pytest.mark.parametrize("side", [64, 96, 128, 256])
+def test_frames_that_are_already_cut_stay_as_they_are(side):
+    once = crop(np.zeros((2, side, side)))
+    assert crop(once).shape == once.shape == (2, side, side - side // 64 * 20)
+
+
 @pytest.mark.parametrize("left", [0, 100, 288])
 def test_align_fills_the_height_and_centres_wherever_the_person_is(left):
     mask = np.zeros((240, 320), bool)

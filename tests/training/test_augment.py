@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ccgr_data.ranks import Rank
+from ccgr_data._runtime.ranks import Rank
 from ccgr_data.training.augment import augment_images, perspectives, two_noisy_views
 
 ALONE = Rank(0, 1)

@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import nn
 
-from ccgr_data.ranks import joined
+from ccgr_data._runtime.ranks import joined
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.trainer import Trainer
 from tests.training.helpers import random_batch, tiny

@@ -4,9 +4,10 @@ from PIL import Image, ImageColor, ImageSequence
 
 from ccgr_data import catalog
 from ccgr_data.catalog.selection import Selection
+from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities.parsing import CLASS_COLOURS
 from ccgr_data.roots import open_store
 from ccgr_data.viewing.sheet import draw_sheet
-from ccgr_data.viewing.tiles import CLASS_COLOURS, draw_tile
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ def test_a_refusal_leaves_an_earlier_file_alone(show, tmp_path, name, arguments,
 def test_each_parsing_class_has_its_own_colour_and_other_values_are_white():
     colours = [ImageColor.getrgb(CLASS_COLOURS[name]) for name in catalog.PARSING_CLASSES]
     assert len({*colours, (255, 255, 255)}) == 21
-    tile = draw_tile("parsing", np.arange(256, dtype=np.uint8).reshape(16, 16), 16)
+    tile = MODALITIES["parsing"].draw(np.arange(256, dtype=np.uint8).reshape(16, 16), 16)
     expected = [[255] * 3 if grey % 13 else list(colours[grey // 13]) for grey in range(256)]
     assert np.asarray(tile).reshape(256, 3).tolist() == expected
 
@@ -100,19 +101,19 @@ def test_each_parsing_class_has_its_own_colour_and_other_values_are_white():
 def test_frames_keep_their_proportions():
     red = np.zeros((3, 40, 20), np.uint8)
     red[0] = 255
-    tile = draw_tile("rgb", red, 64)
+    tile = MODALITIES["rgb"].draw(red, 64)
     assert (tile.getbbox(), tile.getpixel((32, 32))) == ((16, 0, 48, 64), (255, 0, 0))
-    assert draw_tile("silhouette", np.ones((900, 1), np.uint8), 64).size == (64, 64)
+    assert MODALITIES["silhouette"].draw(np.ones((900, 1), np.uint8), 64).size == (64, 64)
 
 
 def test_a_skeleton_leaves_out_joints_that_were_not_found():
     joints = np.random.default_rng(0).uniform(0.1, 1, (17, 3))
-    whole = draw_tile("pose", joints, 64)
+    whole = MODALITIES["pose"].draw(joints, 64)
     assert whole.getbbox()
-    assert draw_tile("pose", np.append([9] * 5, joints * [512, 512, 1]), 64) == whole
+    assert MODALITIES["pose"].draw(np.append([9] * 5, joints * [512, 512, 1]), 64) == whole
     joints[9] = np.nan
-    partial = draw_tile("pose", joints, 64)
+    partial = MODALITIES["pose"].draw(joints, 64)
     joints[9] = [1e6, 1e6, 0]
-    assert draw_tile("pose", joints, 64) == partial != whole
-    assert draw_tile("pose", np.zeros(56), 64).getbbox() is None
-    assert draw_tile("pose", np.ones(56), 64).getbbox()
+    assert MODALITIES["pose"].draw(joints, 64) == partial != whole
+    assert MODALITIES["pose"].draw(np.zeros(56), 64).getbbox() is None
+    assert MODALITIES["pose"].draw(np.ones(56), 64).getbbox()

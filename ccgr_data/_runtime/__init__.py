@@ -1,0 +1,1 @@
+"""What any program needs: threads, processes, ranks, devices, files and progress."""

@@ -1,0 +1,51 @@
+"""What a modality declares. The rest of the library asks this, and never tests for a name."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+class Modality(ABC):
+    """One kind of data, from its files in the download to its clips in a batch."""
+
+    name: str
+    #: The words that mark its files in the download. The first is the usual one.
+    tags: tuple[str, ...]
+    #: The arrays that `accepts` takes, in words, for messages.
+    expected: str
+    #: The type of a loaded clip.
+    dtype: type[np.generic]
+    #: Whether a float `dtype` scales it from 0..255 to 0..1.
+    is_image = False
+    #: Whether its files may be AVI videos, which are stored as they are.
+    may_be_video = False
+
+    @abstractmethod
+    def accepts(self, frame: Shape, dtype: np.dtype[Any]) -> bool:
+        """Whether a store may hold frames of this shape and type."""
+
+    def as_stored(self, array: Array) -> Array:
+        """A source file's array in the form that is stored, if that loses nothing."""
+        return array.astype(array.dtype.newbyteorder("<"), copy=False)
+
+    def as_loaded(self, stored: Array) -> Array:
+        """A view of the stored frames, in the shape that users get."""
+        return stored
+
+    def crop(self, clip: Array) -> Array:
+        """A view of the clip as `crop=True` cuts it."""
+        return clip
+
+    def resize(self, clip: Array, size: tuple[int, int]) -> Array:
+        """The clip as `rgb_size` makes it."""
+        return clip
+
+    @abstractmethod
+    def draw(self, frame: Array, size: int) -> Image.Image:
+        """One stored frame, fitted into a black RGB square with sides of `size` pixels."""

@@ -1,0 +1,34 @@
+"""RGB: person crops on black padding, as videos or as arrays."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ccgr_data.modalities.base import Array, Shape
+from ccgr_data.modalities.images import Images, in_square
+
+_CONTENT = [0] * 16 + [255] * 240  # grey above 15; video compression leaves padding not quite black
+
+
+class RGB(Images):
+    name = "rgb"
+    tags = ("rgb",)
+    expected = "uint8 (T, 3, H, W)"
+    may_be_video = True
+
+    def accepts(self, frame: Shape, dtype: np.dtype[Any]) -> bool:
+        return len(frame) == 3 and frame[0] == 3 and dtype == np.uint8
+
+    def resize(self, clip: Array, size: tuple[int, int]) -> Array:
+        """Cut each frame to its content, and resize that to `size`: (height, width)."""
+        resized = np.empty((len(clip), 3, *size), np.uint8)
+        for frame, out in zip(clip, resized, strict=True):
+            image = Image.merge("RGB", [Image.fromarray(channel) for channel in frame])
+            content = image.crop(image.convert("L").point(_CONTENT).getbbox())
+            fitted = content.resize(size[::-1], Image.Resampling.BILINEAR)
+            out[:] = np.asarray(fitted).transpose(2, 0, 1)
+        return resized
+
+    def draw(self, frame: Array, size: int) -> Image.Image:
+        return in_square(Image.fromarray(frame.transpose(1, 2, 0)), size, Image.Resampling.BICUBIC)
