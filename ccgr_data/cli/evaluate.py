@@ -24,7 +24,10 @@ def command(
         bool | None,
         typer.Option("--one-probe", help="Retrieval with one probe a subject, for B1 to B3."),
     ] = None,
-    metric: Annotated[str, typer.Option(help="euclidean or cosine.")] = "euclidean",
+    metric: Annotated[
+        str | None,
+        typer.Option(help="euclidean or cosine. Default: what the file says, else euclidean."),
+    ] = None,
     flatten: Annotated[
         bool | None,
         typer.Option(

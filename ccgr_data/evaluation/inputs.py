@@ -13,6 +13,8 @@ from ccgr_data.store.partition import read_partition
 
 Gallery = str | os.PathLike[str] | Iterable[str]
 
+METRICS = ("euclidean", "cosine")
+
 
 def as_texts(values: Any) -> list[str]:
     """Names as strings, also when they were saved as bytes."""

@@ -1,13 +1,15 @@
 """The walk x walk and view x view matrices, as rows for CSV and as pictures."""
 
-from collections.abc import Mapping
-from io import BytesIO
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ccgr_data._runtime.extras import require
+from ccgr_data._runtime.figures import new_figure
 from ccgr_data.catalog import VIEWS, WALKS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _ORDER = [*(walk.name for walk in WALKS), *(view.name for view in VIEWS)]
 _TITLES = {
@@ -23,19 +25,18 @@ def as_rows(matrix: Mapping[str, Mapping[str, float]]) -> list[list[Any]]:
     return [["probe", *galleries], *rows]
 
 
-def heat_map(name: str, matrix: Mapping[str, Mapping[str, float]], *, synthetic: bool) -> bytes:
-    """A PNG with probes down the side and galleries along the bottom."""
+def heat_map(
+    name: str, matrix: Mapping[str, Mapping[str, float]], caveats: Sequence[str]
+) -> "Figure":
+    """Probes go down the side and galleries along the bottom."""
     (_, *galleries), *rows = as_rows(matrix)
-    size = [max(7, 3 + 0.16 * len(galleries)), max(4, 2 + 0.16 * len(rows))]
-    # A bare Figure needs no display, and leaves the user's pyplot state alone.
-    figure = require("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
+    figure = new_figure(max(7, 3 + 0.16 * len(galleries)), max(4, 2 + 0.16 * len(rows)))
     axes = figure.subplots()
     image = axes.imshow(np.array([row[1:] for row in rows], float), vmin=0, vmax=100)
     axes.set_xticks(range(len(galleries)), galleries, rotation=90, fontsize=7)
     axes.set_yticks(range(len(rows)), list(matrix), fontsize=7)
     axes.set(xlabel="gallery", ylabel="probe")
-    figure.suptitle(_TITLES[name] + (" (synthetic data)" if synthetic else ""))
+    figure.suptitle(_TITLES[name])
+    axes.set_title("\n".join(caveats), fontsize=8)
     figure.colorbar(image, label="rank-1 (%)", shrink=0.6)
-    picture = BytesIO()
-    figure.savefig(picture, format="png", dpi=120)
-    return picture.getvalue()
+    return figure

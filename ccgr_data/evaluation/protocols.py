@@ -17,8 +17,9 @@ from ccgr_data.catalog.presets import lowest_hashes
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import published
 from ccgr_data.evaluation.grid import check_grid, density, grid_hits, grid_scores
-from ccgr_data.evaluation.inputs import Gallery, read_gallery, sequence_codes
+from ccgr_data.evaluation.inputs import METRICS, Gallery, read_gallery, sequence_codes
 from ccgr_data.evaluation.points import Points, as_array
+from ccgr_data.evaluation.provenance import Provenance
 from ccgr_data.evaluation.report import GridReport, RetrievalReport
 from ccgr_data.evaluation.retrieval import FIGURES, retrieval_figures
 
@@ -42,6 +43,7 @@ def evaluate(
     device: str | torch.device | None = None,
     synthetic: bool = False,
     distributed: bool = True,
+    provenance: Provenance | None = None,
 ) -> GridReport | RetrievalReport:
     """Score embeddings by the "easy", "hard" or "retrieval" protocol.
 
@@ -68,7 +70,7 @@ def evaluate(
         where = " in the partition's TEST_SET" if test_subjects else ""
         raise UsageError(f"A score needs at least two subjects; got {subjects}{where}.")
     protocol = _choose_protocol(protocol, codes, listed, one_probe)
-    metric = choose("metric", metric, ("euclidean", "cosine"))
+    metric = choose("metric", metric, METRICS)
     facts: dict[str, Any] = {
         "protocol": protocol,
         "metric": metric,
@@ -76,6 +78,8 @@ def evaluate(
         "subjects": subjects,
         "sequences": len(codes),
         "synthetic": bool(synthetic),
+        "provenance": provenance,
+        "seen_subjects": _seen_subjects(provenance, codes),
     }
     if device is None and isinstance(array, torch.Tensor) and array.is_cuda:
         device = array.device
@@ -86,7 +90,7 @@ def evaluate(
         points = Points(
             array, rows, codes, cosine=metric == "cosine", flatten=flatten, device=target
         )
-        if len(set(gather((zlib.crc32(codes.tobytes()), points.largest, *facts.values())))) > 1:
+        if len(set(gather((zlib.crc32(codes.tobytes()), points.largest, repr(facts))))) > 1:
             raise UsageError(
                 "Every rank must pass the same embeddings, keys and options, but they differ. "
                 "Gather the embeddings first, or pass distributed=False to score each share alone."
@@ -98,6 +102,12 @@ def evaluate(
         hits = _total(gather(grid_hits(points, rank, easy=easy)))
     caveat = published.grid_caveat(codes)
     return GridReport(**facts, caveat=caveat, **grid_scores(hits, codes, easy=easy))
+
+
+def _seen_subjects(provenance: Provenance | None, codes: Codes) -> int | None:
+    if provenance is None or provenance.trained_on is None:
+        return None
+    return len(np.intersect1d(provenance.trained_on, codes // CELLS))
 
 
 def _choose_protocol(given: str | None, codes: Codes, listed: Codes | None, one_probe: bool) -> str:

@@ -2,10 +2,8 @@
 
 import csv
 import json
-import os
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from importlib.util import find_spec
+from collections.abc import Iterator, Sequence
 from io import StringIO
 from pathlib import Path
 from typing import Any, Literal
@@ -14,10 +12,12 @@ from pydantic import Field
 from rich.console import Console
 from rich.table import Table
 
-from ccgr_data._runtime.files import atomic_write, user_path
+from ccgr_data._runtime.figures import can_draw, save_figure
+from ccgr_data._runtime.files import AnyPath, atomic_write, user_path
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.catalog.names import Record
 from ccgr_data.evaluation import pictures, tables
+from ccgr_data.evaluation.provenance import Provenance
 
 Matrix = dict[str, dict[str, float]]
 
@@ -32,11 +32,21 @@ class Report(Record):
     sequences: int
     synthetic: bool
     caveat: str | None = Field(description="How the test set differs from the paper's, if it does.")
+    provenance: Provenance | None = Field(repr=False)
+    seen_subjects: int | None = Field(
+        description="How many of the subjects the model trained on. None means unknown."
+    )
+
+    @property
+    def caveats(self) -> list[str]:
+        """Every reason why these figures may not stand beside the published ones."""
+        reasons = (self._leak(), "the data is synthetic" * self.synthetic, self.caveat)
+        return [reason for reason in reasons if reason]
 
     @property
     def comparable(self) -> bool:
         """Whether these figures may stand beside the published ones."""
-        return self.caveat is None and not self.synthetic
+        return not self.caveats
 
     @property
     @abstractmethod
@@ -45,7 +55,8 @@ class Report(Record):
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the two large matrices, as `ccgr evaluate --json` prints it."""
-        return self.model_dump(exclude=set(self._matrices())) | {"comparable": self.comparable}
+        fields = self.model_dump(mode="json", exclude=set(self._matrices()))
+        return fields | {"comparable": self.comparable, "caveats": self.caveats}
 
     def __str__(self) -> str:
         return "\n".join([self._title(), tables.one_line(self.headline), *self._notes()])
@@ -55,30 +66,33 @@ class Report(Record):
         if current_rank().rank == 0:
             console = Console(markup=False, highlight=False)
             for table in self._tables():
+                table.caption = self._leak()
                 console.print(table, "")
             console.print(str(self), soft_wrap=True)
 
-    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
+    def save(self, folder: AnyPath) -> list[Path]:
         """Write JSON, CSV and, if matplotlib is installed, pictures. Returns the files written.
 
         Under torchrun, only rank 0 writes.
         """
         if current_rank().rank != 0:
             return []
+        out, caveats = user_path(folder), "; ".join(self.caveats)
         files = {
             "scores.json": (json.dumps(self.to_dict(), indent=2) + "\n").encode(),
-            "scores.csv": _csv([("figure", "name", "percent"), *self._rows()]),
+            "scores.csv": _csv([("figure", "name", "percent"), *self._rows()], caveats),
         }
+        drawn = []
         for name, matrix in self._matrices().items():
             if matrix:
-                files[f"{name}.csv"] = _csv(pictures.as_rows(matrix))
-            if matrix and find_spec("matplotlib"):
-                files[f"{name}.png"] = pictures.heat_map(name, matrix, synthetic=self.synthetic)
-        paths = [user_path(folder) / name for name in files]
-        for path in paths:
-            with atomic_write(path) as file:
-                file.write(files[path.name])
-        return paths
+                files[f"{name}.csv"] = _csv(pictures.as_rows(matrix), self._leak())
+            if matrix and can_draw():
+                figure = pictures.heat_map(name, matrix, self.caveats)
+                drawn.append(save_figure(figure, out / f"{name}.png"))
+        for name, content in files.items():
+            with atomic_write(out / name) as file:
+                file.write(content)
+        return [*(out / name for name in files), *drawn]
 
     def _title(self) -> str:
         return (
@@ -89,8 +103,12 @@ class Report(Record):
 
     def _notes(self) -> Iterator[str]:
         if not self.comparable:
-            reason = "the data is synthetic" if self.synthetic else self.caveat
-            yield f"This score is not comparable with the paper's: {reason}."
+            yield f"This score is not comparable with the paper's: {'; '.join(self.caveats)}."
+
+    def _leak(self) -> str | None:
+        if not self.seen_subjects:
+            return None
+        return f"the model trained on {self.seen_subjects} of the {self.subjects} subjects"
 
     def _rows(self) -> Iterator[tuple[str, str, float]]:
         return ((figure, "", value) for figure, value in self.headline.items())
@@ -169,7 +187,10 @@ class RetrievalReport(Report):
             yield tables.mini_comparison(self.rank1)
 
 
-def _csv(rows: Iterable[Sequence[object]]) -> bytes:
+def _csv(rows: Sequence[Sequence[object]], caveats: str | None) -> bytes:
+    """Caveats go in every row, so that no selection of rows loses them."""
+    if caveats:
+        rows = [[*rows[0], "caveats"], *([*row, caveats] for row in rows[1:])]
     text = StringIO()
     csv.writer(text).writerows(rows)
     return text.getvalue().encode()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ccgr_data import DataError, UsageError, catalog, evaluate
-from ccgr_data.evaluation import load_embeddings, save_embeddings
+from ccgr_data.evaluation import Provenance, load_embeddings, save_embeddings, write_embeddings
 from tests.evaluation.reference import make
 
 EMBEDDINGS, KEYS = make()
@@ -29,11 +29,41 @@ def test_what_is_saved_comes_back_and_numpy_reads_it(tmp_path):
     stored = load_embeddings(path)
     assert isinstance(stored.embeddings, np.memmap) and stored.keys == KEYS
     with np.load(path) as arrays:
-        assert np.array_equal(arrays["embeddings"], EMBEDDINGS) and arrays["format_version"] == 1
+        assert np.array_equal(arrays["embeddings"], EMBEDDINGS) and arrays["format_version"] == 2
     options = {"flatten": True, "gallery": KEYS[:20], "synthetic": True}
     assert stored.evaluate() == evaluate(EMBEDDINGS, KEYS, **options)
     assert stored.evaluate(one_probe=True).probes == 9
     assert not stored.evaluate("hard", flatten=False).flatten
+
+
+def test_keys_come_from_the_batches_and_the_file_says_where_it_is_from(tmp_path):
+    provenance = Provenance(model="m", modality="pose", trained_on=(601,), recipe={"seed": 1})
+    people = {601: catalog.Person(age=30), 602: catalog.Person(gender="male")}
+    batches = [(KEYS[10:], EMBEDDINGS[10:]), (KEYS[:10], EMBEDDINGS[:10])]
+    options = {"metric": "cosine", "provenance": provenance}
+    write_embeddings(tmp_path / "a.npz", batches, len(KEYS), people=people, **options)
+    stored = load_embeddings(tmp_path / "a.npz")
+    assert (stored.provenance, stored.people) == (provenance, people)
+    assert stored.evaluate().headline == evaluate(EMBEDDINGS, KEYS, **options).headline
+    assert (stored.evaluate().metric, stored.evaluate().seen_subjects) == ("cosine", 1)
+
+    for wrong, message in ((batches[:1], "should hold"), ([(KEYS[:3], EMBEDDINGS)], "one key")):
+        with pytest.raises(DataError, match=message):
+            write_embeddings(tmp_path / "b.npz", wrong, len(KEYS))
+    with pytest.raises(DataError, match="repeated"):
+        write_embeddings(tmp_path / "b.npz", batches[1:] * 2, 20)
+    assert not (tmp_path / "b.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(np.nan, "f4"), (-np.inf, "f8"), (1e39, "f4"), (-7e4, "f2"), (128, "i1")]
+)
+def test_what_is_not_finite_or_overflows_never_reaches_a_file(tmp_path, value, dtype):
+    embeddings = EMBEDDINGS.astype(float)
+    embeddings[12, 1, 0] = value
+    with pytest.raises(DataError, match=f"finite and fit in .* {KEYS[12]}"):
+        save_embeddings(tmp_path / "a.npz", np.split(embeddings, [10]), KEYS, dtype=dtype)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_format_1_file_still_opens():
@@ -80,7 +110,7 @@ def test_large_files_are_never_held_in_memory(tmp_path):
         ({"embeddings": EMBEDDINGS, "keys": np.array(KEYS, object)}, "pickled"),
         ({"embeddings": EMBEDDINGS.astype(object), "keys": KEYS}, "pickled"),
         ({"embeddings": EMBEDDINGS, **download_names(), "view": ["0_3"]}, "lengths differ"),
-        ({"format_version": 2}, "version 2.*Upgrade"),
+        ({"format_version": 3}, "version 3.*Upgrade"),
     ],
 )
 def test_faulty_contents_are_named(tmp_path, arrays, message):
@@ -127,3 +157,10 @@ def test_the_command(ccgr, tmp_path):
     assert ccgr("evaluate", str(tmp_path / "absent.npz")).code == 2
     path.write_text("not a zip")
     assert ccgr("evaluate", str(path)).code == 1
+
+
+def test_a_provenance_holds_no_credentials():
+    provenance = Provenance(
+        model="m", modality="pose", root="https://me:secret@lab/ccgr?sig=secret"
+    )
+    assert "secret" not in provenance.model_dump_json() and "lab/ccgr" in provenance.root

@@ -1,4 +1,5 @@
 import csv
+import json
 import re
 from statistics import fmean
 
@@ -8,7 +9,7 @@ from PIL import Image
 
 from ccgr_data import catalog, evaluate
 from ccgr_data.catalog.keys import CELLS
-from ccgr_data.evaluation import published
+from ccgr_data.evaluation import Provenance, published
 from tests.evaluation.reference import make
 
 TEST = np.array([subject.id for subject in catalog.SUBJECTS if subject.split == "test"])
@@ -45,6 +46,30 @@ def test_the_full_test_set_is_shown_beside_the_paper_unless_synthetic(report, ca
     assert "DeepGaitV2, parsing 50.43" in shown(mini, capsys)
 
 
+@pytest.mark.parametrize("others", [{"caveat": None}, {"synthetic": True}])
+@pytest.mark.parametrize("one_probe", [False, True])
+def test_every_form_says_that_the_model_trained_on_the_subjects(
+    others, one_probe, tmp_path, capsys
+):
+    provenance = Provenance(model="m", modality="pose", trained_on=(1, 601, 602))
+    report = evaluate(*make(), one_probe=one_probe, provenance=provenance).model_copy(update=others)
+    leak = "the model trained on 2 of the 9 subjects"
+    assert not report.comparable and report.caveats[0] == leak
+    assert len(report.caveats) == (3 if report.synthetic else 1)
+    assert all(caveat in str(report) for caveat in report.caveats)
+    assert leak in shown(report, capsys)
+    texts = [path for path in report.save(tmp_path) if path.suffix in (".csv", ".json")]
+    assert all(leak in path.read_text() for path in texts)
+    assert json.loads((tmp_path / "scores.json").read_text())["comparable"] is False
+
+
+@pytest.mark.parametrize(("trained_on", "seen"), [(None, None), ((), 0), ((1, 600), 0)])
+def test_other_training_subjects_are_no_caveat(trained_on, seen):
+    provenance = Provenance(model="m", modality="pose", trained_on=trained_on)
+    report = evaluate(*make(), provenance=provenance).model_copy(update={"caveat": None})
+    assert report.comparable and report.seen_subjects == seen
+
+
 def test_what_counts_as_the_full_test_set():
     everything = (TEST[:, None] * CELLS + np.arange(CELLS)).ravel()
     full = everything[np.random.default_rng(0).random(len(everything)) < 0.91]
@@ -69,7 +94,7 @@ def test_the_published_tables_agree_with_each_other():
 def test_save_writes_csv_and_pictures(report, tmp_path):
     assert sorted(report.save(tmp_path)) == sorted(tmp_path.iterdir())
     rows = list(csv.reader((tmp_path / "scores.csv").read_text().splitlines()))
-    assert ["by_probe", "BG", str(report.by_probe["BG"])] in rows
+    assert ["by_probe", "BG", str(report.by_probe["BG"]), report.caveat] in rows
     lines = (tmp_path / "walk_pairs.csv").read_text().splitlines()
     assert {row["probe"]: float(row["NM1"]) for row in csv.DictReader(lines)} == report.by_probe
     for name in ("walk_pairs.png", "view_pairs.png"):
@@ -78,5 +103,5 @@ def test_save_writes_csv_and_pictures(report, tmp_path):
 
 
 def test_save_without_matplotlib_writes_the_rest(report, tmp_path, monkeypatch):
-    monkeypatch.setattr("ccgr_data.evaluation.report.find_spec", lambda name: None)
+    monkeypatch.setattr("ccgr_data.evaluation.report.can_draw", lambda: False)
     assert {path.suffix for path in report.save(tmp_path)} == {".json", ".csv"}

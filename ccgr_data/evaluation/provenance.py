@@ -1,0 +1,29 @@
+"""Where embeddings come from."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, JsonValue
+
+from ccgr_data.catalog.names import Record
+from ccgr_data.store.location import without_secrets
+
+
+class Provenance(Record):
+    """The model behind a set of embeddings. Files and reports carry it.
+
+    Provenance(model="mine", modality="silhouette", trained_on=ds.subjects)
+    """
+
+    model: str
+    modality: str = Field(description="Several are joined by commas.")
+    step: int | None = None
+    trained_on: tuple[int, ...] | None = Field(
+        default=None, description="Every subject that the model has seen. None means unknown."
+    )
+    training_data: str = Field(default="", description="In words.")
+    recipe: dict[str, JsonValue] = Field(
+        default={}, description="Its fields, with `seed`, and the training `filters`."
+    )
+    root: Annotated[str, AfterValidator(without_secrets)] | None = Field(
+        default=None, description="The store that was embedded, without credentials."
+    )
