@@ -19,7 +19,7 @@ from benchmarks.baseline import pickle_loader
 from benchmarks.harness import bare_zstd, best, drain, judge, per_item, race, seconds, show
 from benchmarks.stores import write_full_index
 from ccgr_data import CCGR
-from ccgr_data._runtime.ranks import cores
+from ccgr_data._runtime.cores import cores
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location, Store
 

@@ -17,7 +17,7 @@ from benchmarks import stores
 from benchmarks.harness import bare_zstd, drain, forever, judge, per_item, race, seconds, show
 from benchmarks.local import CLIPS
 from ccgr_data import CCGR, Frames, collate
-from ccgr_data._runtime.ranks import cores
+from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.ingest import ingest
 from ccgr_data.interop.opengait import DataSet

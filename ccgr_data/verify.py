@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ccgr_data import catalog
+from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.ranks import cores
 from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES
 from ccgr_data.catalog.names import Record
 from ccgr_data.errors import DataError

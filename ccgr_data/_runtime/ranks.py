@@ -1,4 +1,4 @@
-"""This process's place among the ranks of a job, and its share of the machine."""
+"""This process's place among the ranks of a job."""
 
 import os
 import sys
@@ -35,12 +35,6 @@ def current_rank() -> Rank:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return Rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     return Rank(0, 1)
-
-
-def cores() -> int:
-    """The cores that this process may use, shared fairly with the machine's other ranks."""
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, usable // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 @contextmanager

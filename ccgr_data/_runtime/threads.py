@@ -7,13 +7,14 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+from ccgr_data._runtime.private import before_threads_are_joined
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 _this_thread = threading.local()
-# Python joins a pool's threads before it runs `atexit`, so only this hook comes in time.
 _exiting = threading.Event()
-threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
+before_threads_are_joined(_exiting.set)
 
 
 def read_ahead(

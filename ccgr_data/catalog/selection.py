@@ -1,13 +1,13 @@
 """Filters: from what a user types to the sequences that it selects."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from numbers import Integral
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, walks_of
 from ccgr_data.catalog.keys import Codes, unpack
 from ccgr_data.catalog.names import Record, choose, unknown
@@ -37,69 +37,70 @@ _ANGLES = {
 }
 
 
-def as_list(value: Any) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     """One value works where a list does."""
     if hasattr(value, "tolist"):  # arrays and tensors
         value = value.tolist()
-    several = isinstance(value, Iterable) and not isinstance(value, str | Record)
-    return list(value) if several else [value]
+    if isinstance(value, Iterable) and not isinstance(value, str | Record):
+        return list(value)
+    return [value]
 
 
-def _subjects(given: Any) -> Iterable[int]:
-    first, dash, last = str(given).partition("-")
-    if dash and first.strip():
-        if subject_id(first) > subject_id(last):
-            raise UsageError(f"A range of subjects runs upwards, like '1-100'; got {given!r}.")
-        return range(subject_id(first), subject_id(last) + 1)
-    return [subject_id(given)]
+class _Parsers:
+    """For each of FILTERS, the canonical values that one typed value stands for."""
 
+    def preset(self, given: object) -> list[str]:
+        return [preset_name(given)]
 
-def _factors(given: Any) -> list[str]:
-    try:
-        name = walks_of(given)[0].covariate
-    except UsageError:
-        raise unknown("factor", given, FACTORS) from None
-    if name not in FACTORS:
-        raise UsageError(f"{given!r} is a mix. List its factors: {name.split('-')}.")
-    return [name]
+    def split(self, given: object) -> list[str]:
+        return [choose("split", given, ("train", "test", "all"))]
 
+    def subjects(self, given: object) -> Iterable[int]:
+        first, dash, last = str(given).partition("-")
+        if dash and first.strip():
+            if subject_id(first) > subject_id(last):
+                raise UsageError(f"A range of subjects runs upwards, like '1-100'; got {given!r}.")
+            return range(subject_id(first), subject_id(last) + 1)
+        return [subject_id(given)]
 
-def _angles(given: Any) -> list[float]:
-    if str(given) not in _ANGLES:
-        angles = ", ".join(f"{angle:g}" for angle in sorted(set(_ANGLES.values())))
-        raise UsageError(f"Unknown angle {given!r}. Choose from: {angles}.")
-    return [_ANGLES[str(given)]]
+    def age(self, given: object) -> Iterable[int]:
+        group = next((group for group in AGE_GROUPS if group.name == given), None)
+        text = f"{group.youngest}-{group.oldest}" if group else str(given).replace(" ", "")
+        match = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", text)
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            groups = ", ".join(repr(group.name) for group in AGE_GROUPS)
+            raise UsageError(f"age is a range like (20, 40) or one of {groups}; got {given!r}.")
+        return range(int(match[1]), min(int(match[2] or match[1]), OLDEST) + 1)
 
+    def gender(self, given: object) -> list[str]:
+        initials = {"m": "male", "f": "female"}
+        return [choose("gender", initials.get(str(given).lower(), given), initials.values())]
 
-def _ages(given: Any) -> Iterable[int]:
-    group = next((group for group in AGE_GROUPS if group.name == given), None)
-    text = f"{group.youngest}-{group.oldest}" if group else str(given).replace(" ", "")
-    match = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", text)
-    if match is None or int(match[1]) > int(match[2] or match[1]):
-        groups = ", ".join(repr(group.name) for group in AGE_GROUPS)
-        raise UsageError(f"age is a range like (20, 40) or one of {groups}; got {given!r}.")
-    return range(int(match[1]), min(int(match[2] or match[1]), OLDEST) + 1)
+    def covariates(self, given: object) -> list[str]:
+        return [walk.name for walk in walks_of(given)]
 
+    def containing(self, given: object) -> list[str]:
+        try:
+            name = walks_of(given)[0].covariate
+        except UsageError:
+            raise unknown("factor", given, FACTORS) from None
+        if name not in FACTORS:
+            raise UsageError(f"{given!r} is a mix. List its factors: {name.split('-')}.")
+        return [name]
 
-def _genders(given: Any) -> list[str]:
-    initials = {"m": "male", "f": "female"}
-    return [choose("gender", initials.get(str(given).lower(), given), initials.values())]
+    excluding = containing
 
+    def views(self, given: object) -> list[str]:
+        return [view(given).name]
 
-# For each filter, the canonical values that one typed value stands for.
-_PARSERS: dict[str, Callable[[Any], Iterable[Any]]] = {
-    "preset": lambda given: [preset_name(given)],
-    "split": lambda given: [choose("split", given, ("train", "test", "all"))],
-    "subjects": _subjects,
-    "age": _ages,
-    "gender": _genders,
-    "covariates": lambda given: [walk.name for walk in walks_of(given)],
-    "containing": _factors,
-    "excluding": _factors,
-    "views": lambda given: [view(given).name],
-    "layers": lambda given: [int(choose("layer", given, "12345"))],
-    "angles": _angles,
-}
+    def layers(self, given: object) -> list[int]:
+        return [int(choose("layer", given, "12345"))]
+
+    def angles(self, given: object) -> list[float]:
+        if str(given) not in _ANGLES:
+            angles = ", ".join(f"{angle:g}" for angle in sorted(set(_ANGLES.values())))
+            raise UsageError(f"Unknown angle {given!r}. Choose from: {angles}.")
+        return [_ANGLES[str(given)]]
 
 
 class Selection:
@@ -111,10 +112,10 @@ class Selection:
     A filter that is None is not applied.
     """
 
-    def __init__(self, **given: Any) -> None:
-        for name in given.keys() - _PARSERS.keys():
-            raise unknown("filter", name, _PARSERS)
-        self._given = {name: given[name] for name in _PARSERS if given.get(name) is not None}
+    def __init__(self, **given: object) -> None:
+        for name in given.keys() - FILTERS.keys():
+            raise unknown("filter", name, FILTERS)
+        self._given = {name: given[name] for name in FILTERS if given.get(name) is not None}
         self.filters: dict[str, list[Any]] = {
             name: _parse(name, value) for name, value in self._given.items()
         }
@@ -154,17 +155,30 @@ class Selection:
         return f"{name}={text if len(text) <= 80 else text[:76] + ' ...'}"
 
 
-def _parse(name: str, given: Any) -> list[Any]:
+def _parse(name: str, given: object) -> list[Any]:
     values = [_name_of(value) for value in as_list(given)]
-    is_pair = len(values) == 2 and all(isinstance(value, Integral) for value in values)
-    if name == "age" and is_pair:
-        values = [f"{values[0]}-{values[1]}"]
+    if name == "age" and len(values) == 2 and all(str(age).strip().isdecimal() for age in values):
+        values = _two_ages(given, *map(int, values))
     if name in ("preset", "split") and len(values) != 1:
         raise UsageError(f"{name} takes one value; got {given!r}.")
-    return sorted({canonical for value in values for canonical in _PARSERS[name](value)})
+    parser = getattr(_Parsers(), name)
+    return sorted({canonical for value in values for canonical in parser(value)})
 
 
-def _name_of(value: Any) -> Any:
+def _two_ages(given: object, first: int, second: int) -> list[int] | list[str]:
+    """A tuple is a range and a set is not. A list, which is what `20,40` gives, could be either."""
+    if isinstance(given, tuple):
+        return [f"{first}-{second}"]
+    low, high = sorted((first, second))
+    if isinstance(given, Set | range) or high - low < 2:
+        return [low, high]
+    raise UsageError(
+        f"The ages {first} and {second} could be a range or just those two. "
+        f"Write '{low}-{high}' for the range, or list '{low}-{low}' and '{high}-{high}'."
+    )
+
+
+def _name_of(value: object) -> Any:
     """Catalog records work where their names do."""
     return getattr(value, "id", getattr(value, "name", value))
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ccgr_data._runtime.filters import FILTERS
+
 RootArgument = Annotated[
     str | None,
     typer.Argument(
@@ -19,20 +21,6 @@ RootArgument = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Write the result to stdout as JSON.")]
 
-_FILTERS = {
-    "split": "train, test or all.",
-    "preset": "A, B1, B2, B3, C or covariates-N.",
-    "covariates": "Exactly these, such as BG,CL.",
-    "containing": "Covariates that have all of these factors.",
-    "excluding": "Covariates that have none of these factors.",
-    "subjects": "IDs and ranges, such as 1-100,134.",
-    "views": "Such as L1-090,overhead.",
-    "layers": "From 1 to 5.",
-    "angles": "Such as 0,22.5,90.",
-    "age": "A range such as 20-40, or a group such as '>60'.",
-    "gender": "male or female.",
-}
-
 
 def with_filters(command: Callable[..., None]) -> Callable[..., None]:
     """Turn a command's `filters` parameter into one option for each filter of `CCGR`.
@@ -42,13 +30,13 @@ def with_filters(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        given = {name: ",".join(arguments.pop(name, None) or ()) for name in _FILTERS}
+        given = {name: ",".join(arguments.pop(name, None) or ()) for name in FILTERS}
         filters = {name: text.replace(",", " ").split() for name, text in given.items() if text}
         command(filters=filters, **arguments)
 
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.name != "filters"]
-    for name, text in _FILTERS.items():
+    for name, text in FILTERS.items():
         option = typer.Option(help=text, rich_help_panel="Filters", show_default=False)
         parameters.append(
             inspect.Parameter(

@@ -6,8 +6,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.ranks import Rank, cores, gather
+from ccgr_data._runtime.ranks import Rank, gather
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.subjects import LAST_TRAIN_SUBJECT, Person, split_of
 from ccgr_data.errors import CCGRError, DataError, UsageError

@@ -1,18 +1,20 @@
 """`CCGR`, the dataset."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import cached_property
+from inspect import signature
 from itertools import chain
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
 from ccgr_data._runtime.devices import Device
+from ccgr_data._runtime.filters import FILTERS, Filters, Names
 from ccgr_data.catalog.hashing import mix
-from ccgr_data.catalog.names import choose
+from ccgr_data.catalog.names import choose, unknown
 from ccgr_data.catalog.selection import Selection, as_list
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
@@ -28,7 +30,8 @@ from ccgr_data.loading.subset import Subset
 from ccgr_data.modalities import MODALITIES, modality_named
 from ccgr_data.roots import Root, open_store
 
-Names = str | Iterable[str]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class CCGR(Resumable):
@@ -47,17 +50,6 @@ class CCGR(Resumable):
         root: Root = None,
         *,
         modality: Names = "silhouette",
-        split: Literal["train", "test", "all"] = "train",
-        covariates: Names | None = None,
-        containing: Names | None = None,
-        excluding: Names | None = None,
-        subjects: int | str | Iterable[int | str] | None = None,
-        views: Names | None = None,
-        layers: int | Iterable[int] | None = None,
-        angles: float | Iterable[float] | None = None,
-        age: int | tuple[int, int] | range | Names | None = None,
-        gender: Names | None = None,
-        preset: str | None = None,
         frames: int | tuple[int, int] | Frames | None = None,
         unequal: Literal["refuse", "skip", "resample"] = "refuse",
         crop: bool = False,
@@ -70,14 +62,13 @@ class CCGR(Resumable):
         cache: bool | str | os.PathLike[str] = True,
         cache_size: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        **filters: "Unpack[Filters]",
     ) -> None:
         super().__init__(Passes())
         modalities = list(dict.fromkeys(map(modality_named, as_list(modality) or [modality])))
-        selection = Selection(
-            preset=preset, split=split or "train", subjects=subjects, age=age, gender=gender,
-            covariates=covariates, containing=containing, excluding=excluding,
-            views=views, layers=layers, angles=angles,
-        )  # fmt: skip
+        for name in filters.keys() - FILTERS.keys():
+            raise unknown("argument", name, [*FILTERS, *signature(CCGR).parameters])
+        selection = Selection(**{**filters, "split": filters.get("split") or "train"})
         clips = frames if frames is None or isinstance(frames, Frames) else Frames(frames)
         policy = choose("value of unequal", unequal, ("refuse", "skip", "resample"))
         size, seed = _rgb_size(rgb_size), whole_number("seed", seed, 0, 2**64 - 1)

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
+from ccgr_data._runtime.private import shared_storage
+
 _SPARES = 4
 
 
@@ -21,7 +23,7 @@ class Memory:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if get_worker_info():  # as default_collate does, to spare a copy on the way out
-            storage = torch.UntypedStorage._new_shared(size)
+            storage = shared_storage(size)
             return torch.empty(0, dtype=dtype).set_(storage).view(shape)
         capacity = 1 << (size - 1).bit_length()  # pages past `size` are never touched
         free = self._free[capacity]

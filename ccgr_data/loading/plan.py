@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ccgr_data._runtime.ranks import Rank, cores, current_rank
+from ccgr_data._runtime.cores import cores
+from ccgr_data._runtime.ranks import Rank, current_rank
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from fsspec.asyn import get_loop
 
+from ccgr_data._runtime.private import read_range
 from ccgr_data._runtime.threads import stop_if_abandoned, waiting
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.location import CONNECTIONS, Location, without_secrets
@@ -110,7 +111,7 @@ class Remote:
         self, path: str, start: int, stop: int, pool: futures.Executor
     ) -> bytes:
         if self._fs.async_impl:
-            return await self._fs._cat_file(path, start=start, end=stop)
+            return await read_range(self._fs, path, start, stop)
 
         def read() -> bytes:
             with self._one_at_a_time:  # few blocking filesystems are thread-safe

@@ -14,6 +14,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 from yarl import URL
 
+from ccgr_data._runtime.private import signed_url
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.store.location import CONNECTIONS
 
@@ -67,7 +68,7 @@ class SignedReader:
         raise failure  # out here, so that it is not chained to an error that holds the URL
 
     async def _sign(self, path: str) -> tuple[URL, float]:
-        url = URL(await self._fs._url(path, expires=_LIFETIME), encoded=True)
+        url = URL(await signed_url(self._fs, path, _LIFETIME), encoded=True)
         proxies = self._fs.config_kwargs.get("proxies")
         if proxies or (url.scheme in getproxies() and not proxy_bypass(url.host or "")):
             raise RefusedError("only botocore knows the way through the proxy")

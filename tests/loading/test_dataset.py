@@ -82,6 +82,8 @@ def test_a_draw_is_made_from_the_whole_store_before_other_filters(tmp_path):
     [
         ({"covariates": "BGG"}, "Nearest: BG"),
         ({"modality": "rgb"}, "has no rgb. It has: silhouette, parsing, pose"),
+        ({"covariate": "BG"}, "Unknown argument 'covariate'. Nearest: covariates"),
+        ({"frame": 30}, "Nearest: frames"),
         ({"modality": []}, "Unknown modality"),
         (
             {"subjects": 601},

@@ -1,0 +1,45 @@
+"""Every private name of another library that we use, with the versions that need it."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+    from fsspec.asyn import AsyncFileSystem
+
+
+def before_threads_are_joined(call: Callable[[], object]) -> None:
+    """Python 3.9 and later join a pool's threads at exit before they run `atexit` handlers."""
+    threading._register_atexit(call)  # type: ignore[attr-defined]
+
+
+def mark_dynamic(tensor: "torch.Tensor", axis: int) -> None:
+    """Compile for any size of this axis. torch 2.6 to 2.13 have no public name for it."""
+    import torch._dynamo
+
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def shared_storage(size: int) -> "torch.UntypedStorage":
+    """Bytes in shared memory. In torch 2.6 to 2.13, the public `share_memory_` makes a copy."""
+    import torch
+
+    return torch.UntypedStorage._new_shared(size)
+
+
+def s3_filesystems() -> list[object]:
+    """The instances that s3fs keeps for reuse. fsspec 2025.5 to 2026.9 cannot list them."""
+    s3fs = sys.modules.get("s3fs")
+    return list(s3fs.S3FileSystem._cache.values()) if s3fs else []
+
+
+async def read_range(fs: "AsyncFileSystem", path: str, start: int, stop: int) -> bytes:
+    """Every version of fsspec names a method's coroutine with an underscore."""
+    return await fs._cat_file(path, start=start, end=stop)
+
+
+async def signed_url(fs: "AsyncFileSystem", path: str, lifetime: int) -> str:
+    """The coroutine of s3fs's `url`, in every version."""
+    return await fs._url(path, expires=lifetime)
