@@ -98,7 +98,7 @@ def _audit(store: Store, modality: str, rows: Rows, sizes: dict[str, int]) -> It
     with ExitStack() as stack:
         pool = ProcessPoolExecutor(cores(), initializer=prepare_worker)
         stack.callback(pool.shutdown, cancel_futures=True)
-        check = partial(audit_shard, store.location, modality)
+        check = partial(audit_shard, store.location, modality, store.codec(modality))
         audits = pool.map(check, shards, own_rows)  # forks before the bar's thread starts
         advance = stack.enter_context(progress(f"Checking {modality}", sum(s.size for s in shards)))
         for shard, audit in zip(shards, audits, strict=True):

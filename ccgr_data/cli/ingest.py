@@ -24,6 +24,14 @@ def command(
         Path | None, typer.Option(help="Subjects' ages and genders: CSV, TSV or XLSX.")
     ] = None,
     encoding: Annotated[str, typer.Option(help="The subject table's text encoding.")] = "utf-8",
+    codec: Annotated[
+        str | None,
+        typer.Option(help="For a new store: zstd (the default, smaller) or lz4 (quicker to load)."),
+    ] = None,
+    mini: Annotated[
+        bool | None,
+        typer.Option("--mini/--full", help="Which the data is. Default: judged by its keys."),
+    ] = None,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Accept faulty files as gaps, and record them.")
     ] = False,
@@ -38,7 +46,7 @@ def command(
     from ccgr_data.roots import locate
     from ccgr_data.store.partition import read_partition
 
-    if not (sources or demographics or partition):
+    if not (sources or demographics or partition or mini is not None):
         raise UsageError("Name a SOURCE, or add --demographics or --partition to a store.")
     root = locate(to, writing=True)
     with joined() as rank:
@@ -47,6 +55,8 @@ def command(
             root,
             people=read_demographics(demographics, encoding) if demographics else None,
             partition=read_partition(partition) if partition else None,
+            codec=codec,
+            mini=mini,
             skip_bad=skip_bad,
             rank=rank,
         )

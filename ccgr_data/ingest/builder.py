@@ -21,7 +21,10 @@ from ccgr_data.catalog.names import Record
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.ingest.convert import convert
 from ccgr_data.ingest.listing import Plan, SourceFile, gap
+from ccgr_data.modalities.base import Shape
 from ccgr_data.store import Location, Store
+from ccgr_data.store.codecs import DEFAULT_CODEC, Codec
+from ccgr_data.store.frame_shapes import frame_shape_of
 from ccgr_data.store.index import ROW, Rows, rows_of
 from ccgr_data.store.limits import MAX_METADATA_BYTES, check_limits
 from ccgr_data.store.manifest import Gap, Shard
@@ -43,6 +46,9 @@ class Receipt(Record):
     replaces: str | None  #: the SHA-256 of the shard whose other sequences were kept
     shard: Shard
     rows: bytes
+    # A receipt in format 1 has neither of these.
+    codec: str = DEFAULT_CODEC
+    frame_shapes: tuple[Shape, ...] = ()
 
 
 class Outcome(NamedTuple):
@@ -56,9 +62,10 @@ class Builder:
     """Builds shards, on any number of threads, for the store that was there at the start."""
 
     def __init__(
-        self, location: Location, store: Store | None, advance: Callable[[int], None]
+        self, location: Location, store: Store | None, codec: Codec, advance: Callable[[int], None]
     ) -> None:
         self._location, self._store, self._advance = location, store, advance
+        self._codec = codec
         self._reader = Reader(location)
         self._lock = Lock()
         self._rows = cache(store.rows) if store else None
@@ -68,7 +75,7 @@ class Builder:
         old = self._store.shards.get(modality, {}).get(subject) if self._store else None
         replaces = old.sha256 if old else None
         receipt = read_receipt(self._reader, modality, subject)
-        if receipt and receipt.stamp == plan.stamp:
+        if receipt and (receipt.stamp, receipt.codec) == (plan.stamp, self._codec.name):
             is_new = receipt.shard.sha256 != replaces
             made = old if old and not is_new else receipt.shard
             in_step = not is_new or receipt.replaces == replaces
@@ -84,13 +91,22 @@ class Builder:
         if (first := next(sequences, None)) is None:
             return Outcome(modality, subject, False, faults)
         with self._location.writing(path) as file:
-            rows, size, sha256 = write_shard(file, modality, chain([first], sequences))
+            rows, shapes, size, sha256 = write_shard(
+                file, modality, self._codec, chain([first], sequences)
+            )
         if old and sha256 == replaces:  # the same bytes, which also mend a damaged copy
             self._location.move(path, old.path)
             path = old.path
         shard = Shard(path=path, size=size, sha256=sha256, subject=subject, sequences=len(rows))
         stamp = "" if faults else plan.stamp
-        receipt = Receipt(stamp=stamp, replaces=replaces, shard=shard, rows=rows.tobytes())
+        receipt = Receipt(
+            stamp=stamp,
+            replaces=replaces,
+            shard=shard,
+            rows=rows.tobytes(),
+            codec=self._codec.name,
+            frame_shapes=tuple(shapes),
+        )
         self._location.write(_receipt_path(modality, subject), receipt.model_dump_json().encode())
         return Outcome(modality, subject, sha256 != replaces, faults)
 
@@ -103,7 +119,7 @@ class Builder:
             if files := plan.files.get(code):
                 self._advance(sum(file.entry.size for file in files))
                 try:
-                    encoded = _convert(plan.modality, code, files)
+                    encoded = _convert(plan.modality, self._codec, code, files)
                 except DataError as error:
                     faults.append(gap(files[0].entry.name, str(error), plan.modality, code))
                 else:
@@ -117,7 +133,8 @@ class Builder:
                     cause = "is lost from the store, and these sources have no good copy of it"
                     faults.append(gap(format_key(code), cause, plan.modality, code))
                 else:
-                    yield Encoded(code, int(row["frames"][0]), member)
+                    shape = frame_shape_of(plan.modality, member, self._codec)
+                    yield Encoded(code, int(row["frames"][0]), shape, member)
 
     def _stored_rows(self, plan: Plan) -> Rows:
         with self._lock:
@@ -137,7 +154,7 @@ def _receipt_path(modality: str, subject: int) -> str:
     return f"{JOURNAL}/{modality}/{subject:04d}.json"
 
 
-def _convert(modality: str, code: int, files: list[SourceFile]) -> Encoded:
+def _convert(modality: str, codec: Codec, code: int, files: list[SourceFile]) -> Encoded:
     source, entry = files[0]
     # The same file may be reached twice, through a link or overlapping sources.
     if len(files) > 1 and len({os.path.realpath(s.path / e.name) for s, e in files}) > 1:
@@ -145,6 +162,6 @@ def _convert(modality: str, code: int, files: list[SourceFile]) -> Encoded:
         raise DataError(f"is one of {len(files)} files for one {modality} sequence, with {other}")
     check_limits(size=entry.size)
     try:
-        return convert(modality, code, entry.name, source.read(entry))
+        return convert(modality, codec, code, entry.name, source.read(entry))
     except OSError as error:
         raise DataError(f"cannot be read: {error.strerror}") from None

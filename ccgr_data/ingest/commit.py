@@ -6,18 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatch
 from functools import partial
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from ccgr_data._runtime.threads import read_ahead
 from ccgr_data._runtime.files import remove_scratch_files
+from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.keys import parse_key
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.builder import JOURNAL, Outcome, Receipt, read_receipt, shard_path
 from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities.base import Shape
 from ccgr_data.store import Location, NoStoreError, Store
 from ccgr_data.store.index import ROW, Rows, encode_index, rows_of
 from ccgr_data.store.manifest import MANIFEST, Contents, Gap, Index, Manifest
@@ -76,7 +77,9 @@ def commit(
     recorded = {(gap.source, gap.modality): gap for gap in (old.gaps if old else ())}
     for modality in MODALITIES:
         if changed := [o.subject for o in outcomes if o.changed and o.modality == modality]:
-            modalities[modality], rows = _merge(location, store, modality, changed)
+            modalities[modality], rows = _merge(
+                location, store, modality, changed, fields["version"]
+            )
             own = {name: gap.key for name, gap in recorded.items() if gap.modality == modality}
             filled = np.isin([parse_key(key) if key else 0 for key in own.values()], rows["code"])
             for mended in compress(own, filled):
@@ -100,25 +103,37 @@ def commit(
 
 
 def _merge(
-    location: Location, store: Store | None, modality: str, changed: Sequence[int]
+    location: Location, store: Store | None, modality: str, changed: Sequence[int], version: int
 ) -> tuple[Contents, Rows]:
     """Write the modality's index with the changed subjects' rows in place of the old ones."""
     shards = dict(store.shards.get(modality, {})) if store else {}
     stored = store.rows(modality) if store and shards else np.empty(0, ROW)
     rows = {subject: rows_of(stored, subject) for subject in shards}
+    shapes = _stored_shapes(store, modality) if store and shards else {}
     for receipt in _receipts(location, modality, changed):
         if receipt is None:
             raise DataError(f"A new shard is not in {location}. Do all ranks see the same folder?")
         shards[receipt.shard.subject] = receipt.shard
         rows[receipt.shard.subject] = np.frombuffer(receipt.rows, ROW)
+        shapes[receipt.shard.subject], codec = list(receipt.frame_shapes), receipt.codec
     merged = np.concatenate([rows[subject] for subject in sorted(shards)])
-    index, data = _index_file(modality, merged)
+    all_shapes = [shape for subject in sorted(shapes) for shape in shapes[subject]]
+    has_shapes = version > 1 and len(all_shapes) == len(merged)
+    index, data = _index_file(modality, merged, all_shapes if has_shapes else None)
     location.write(index.path, data)
-    return Contents(index=index, shards=tuple(shards[s] for s in sorted(shards))), merged
+    in_order = tuple(shards[subject] for subject in sorted(shards))
+    return Contents(codec=codec, index=index, shards=in_order), merged
 
 
-def _index_file(modality: str, rows: Rows) -> tuple[Index, bytes]:
-    data = encode_index(rows)
+def _stored_shapes(store: Store, modality: str) -> dict[int, list[Shape]]:
+    """Each subject's frame shapes, where the index has them."""
+    recorded = store.recorded_frame_shapes(modality)
+    shapes = iter(recorded.to_list() if recorded else ())
+    return {s.subject: list(islice(shapes, s.sequences)) for s in store.contents(modality).shards}
+
+
+def _index_file(modality: str, rows: Rows, shapes: Sequence[Shape] | None) -> tuple[Index, bytes]:
+    data = encode_index(rows, shapes)
     sha256 = hashlib.sha256(data).hexdigest()
     path = f"{modality}/index-{sha256[:16]}.parquet"  # a new name, so the old manifest's stays
     return Index(path=path, size=len(data), sha256=sha256, checksum=zlib.crc32(data)), data
@@ -139,7 +154,7 @@ def _settle(location: Location, manifest: Manifest) -> None:
             if (usual := shard_path(modality, shard.subject)) != shard.path:
                 location.copy(shard.path, usual)
             shards.append(shard.model_copy(update={"path": usual}))
-        modalities[modality] = Contents(index=contents.index, shards=tuple(shards))
+        modalities[modality] = contents.model_copy(update={"shards": tuple(shards)})
     if modalities != manifest.modalities:
         location.write(MANIFEST, manifest.model_copy(update={"modalities": modalities}).to_bytes())
 
@@ -148,9 +163,17 @@ def _restore_indexes(store: Store) -> None:
     """Write a deleted index again from the receipts."""
     for modality, contents in store.manifest.modalities.items():
         if store.location.size(contents.index.path) is None:
-            receipts = _receipts(store.location, modality, store.shards[modality])
-            rows = np.frombuffer(b"".join(receipt.rows for receipt in receipts if receipt), ROW)
-            index, data = _index_file(modality, rows)
+            rows = bytearray()
+            shapes: list[Shape] = []
+            for receipt in filter(
+                None, _receipts(store.location, modality, store.shards[modality])
+            ):
+                rows += receipt.rows
+                shapes += receipt.frame_shapes
+            table = np.frombuffer(rows, ROW)
+            index, data = _index_file(modality, table, None)
+            if index != contents.index and len(shapes) == len(table):
+                index, data = _index_file(modality, table, shapes)
             if index != contents.index:
                 raise DataError(
                     f"{store.location}/{contents.index.path} is missing and cannot be restored. "

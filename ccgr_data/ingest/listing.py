@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.catalog.keys import CELLS, format_key
+from ccgr_data.catalog.keys import CELLS, Codes, format_key
 from ccgr_data.errors import DataError
 from ccgr_data.ingest import layout
 from ccgr_data.ingest.sources import Entry, Source
@@ -67,6 +69,13 @@ class Listing:
                 digest.update(repr((code, name, size, stamp)).encode())
                 total += size
             yield Plan(modality, subject, files, total, digest.hexdigest())
+
+    def codes(self) -> Codes:
+        found = self._files.execute("SELECT DISTINCT code FROM files")
+        return np.fromiter((code for (code,) in found), np.int32)
+
+    def modalities(self) -> set[str]:
+        return {name for (name,) in self._files.execute("SELECT DISTINCT modality FROM files")}
 
     def close(self) -> None:
         self._files.close()

@@ -6,18 +6,23 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import Rank, gather
 from ccgr_data._runtime.threads import read_ahead
-from ccgr_data.catalog.subjects import LAST_TRAIN_SUBJECT, Person, split_of
+from ccgr_data.catalog.names import choose
+from ccgr_data.catalog.subjects import Person
 from ccgr_data.errors import CCGRError, DataError, UsageError
+from ccgr_data.ingest import compatibility
 from ccgr_data.ingest.builder import Builder
 from ccgr_data.ingest.commit import claimed, commit, existing_store
 from ccgr_data.ingest.listing import Listing
 from ccgr_data.ingest.sources import open_source
-from ccgr_data.store import Location, Store
-from ccgr_data.store.manifest import Gap, Origin
+from ccgr_data.store import Location
+from ccgr_data.store.codecs import CODECS
+from ccgr_data.store.manifest import FORMAT_VERSION, Gap
 from ccgr_data.store.partition import Partition
 
 T = TypeVar("T")
@@ -40,6 +45,8 @@ def ingest(
     *,
     people: Mapping[int, Person] | None = None,
     partition: Partition | None = None,
+    codec: str | None = None,
+    mini: bool | None = None,
     skip_bad: bool = False,
     rank: Rank = _ALONE,
 ) -> IngestReport:
@@ -52,10 +59,11 @@ def ingest(
     def everyone(value: T) -> list[T]:
         return gather(value) if rank.world_size > 1 else [value]
 
+    codec = None if codec is None else choose("codec", codec, CODECS)
     leader = rank.rank == 0
     fields: dict[str, Any] = {}
     if partition:
-        _check_split(partition)
+        compatibility.check_split(partition)
         fields |= {"gallery": partition.gallery} if partition.gallery else {}
     with ExitStack() as stack:
         opened = [stack.enter_context(closing(open_source(source))) for source in sources]
@@ -79,14 +87,21 @@ def ingest(
             stack.enter_context(claimed(root))
         everyone(None)  # no rank writes before the root is claimed
         store = existing_store(root)
-        fields["origin"] = _origin(set().union(*marks), store)
+        fields["origin"] = compatibility.origin_for(store, set().union(*marks))
+        compatibility.check_modalities(store, set().union(*everyone(listing.modalities())))
+        codec = compatibility.codec_for(store, codec)
+        offered = np.concatenate(everyone(listing.codes()))
+        recorded = compatibility.mini_for(store, offered, mini)
+        # Format 1 stays as it is, for older releases, until it is told to record something new.
+        fields["version"] = store.manifest.version if store and mini is None else FORMAT_VERSION
+        fields["mini"] = recorded if fields["version"] > 1 else None
         if people:
             known = store.manifest.people if store else {}
             fields["people"] = dict(sorted({**known, **people}.items()))
 
         threads = cores() * (1 if root.folder else 2)  # uploads leave the cores idle
         with progress("Converting", listing.size, show=leader) as advance:
-            build = Builder(root, store, advance).build
+            build = Builder(root, store, CODECS[codec], advance).build
             built = list(read_ahead(build, listing.plans(), threads, 4 * threads))
         outcomes = [outcome for own in everyone(built) for outcome in own]
         faults += [fault for outcome in outcomes for fault in outcome.faults]
@@ -99,22 +114,6 @@ def ingest(
     return IngestReport(
         sum(files), sum(size), max(ignored), changed, len(outcomes) - changed, tuple(faults)
     )
-
-
-def _check_split(partition: Partition) -> None:
-    for split, subjects in (("train", partition.train), ("test", partition.test)):
-        if wrong := [subject for subject in subjects if split_of(subject) != split]:
-            raise UsageError(
-                f"The partition puts subject {wrong[0]} in {split}, but in CCGR subjects up to "
-                f"{LAST_TRAIN_SUBJECT} train and the rest test. For a split of your own, "
-                'load with split="all" and subjects=[...].'
-            )
-
-
-def _origin(marks: set[bool], store: Store | None) -> Origin:
-    if len(marks := marks | ({store.synthetic} if store else set())) > 1:
-        raise UsageError("Synthetic and real sequences cannot share a store. Use another root.")
-    return "synthetic" if marks == {True} else "real"
 
 
 def _nothing_found(sources: Sequence[object], root: Location, faults: Sequence[Gap]) -> CCGRError:

@@ -18,6 +18,7 @@ from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.store.codec import decode_array, field_name, is_video
+from ccgr_data.store.codecs import Codec
 from ccgr_data.store.index import Rows
 from ccgr_data.store.location import Location
 from ccgr_data.store.manifest import Shard
@@ -42,7 +43,7 @@ def prepare_worker() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def audit_shard(location: Location, modality: str, shard: Shard, rows: Rows) -> Audit:
+def audit_shard(location: Location, modality: str, codec: Codec, shard: Shard, rows: Rows) -> Audit:
     """Decode every member that the index names, and see that the tar holds those and no others."""
     faults: list[tuple[str | None, str]] = []
     with_nan = 0
@@ -56,35 +57,37 @@ def audit_shard(location: Location, modality: str, shard: Shard, rows: Rows) -> 
                 key = format_key(code)
                 try:
                     with_nan += _check_member(
-                        modality, data[offset : offset + size], frames, checksum
+                        modality, codec, data[offset : offset + size], frames, checksum
                     )
                     expected[key] = (slice(offset, offset + size), describe(code, frames))
                 except DataError as error:
                     faults.append((key, str(error)))
             damaged = {key for key, _ in faults if key}
             faults += [
-                f for f in _read_as_webdataset(modality, data, expected) if f[0] not in damaged
+                f
+                for f in _read_as_webdataset(modality, codec, data, expected)
+                if f[0] not in damaged
             ]
     except DataError as error:
         faults.append((None, str(error)))
     return Audit([Fault(shard.path, key, cause) for key, cause in faults], with_nan)
 
 
-def _check_member(modality: str, member: bytes, frames: int, checksum: int) -> bool:
+def _check_member(modality: str, codec: Codec, member: bytes, frames: int, checksum: int) -> bool:
     """Returns whether it holds a NaN."""
     if crc32(member) != checksum:
         raise DataError(
             "does not match its checksum" if member else "lies past the end of the file"
         )
     video = MODALITIES[modality].may_be_video and is_video(member)
-    array = None if video else decode_array(modality, member)
+    array = None if video else decode_array(modality, member, codec)
     if (found := count_frames(member) if array is None else len(array)) != frames:
         raise DataError(f"has {found} frames where the index says {frames}")
     return array is not None and array.dtype.kind == "f" and bool(np.isnan(array).any())
 
 
 def _read_as_webdataset(
-    modality: str, data: mmap.mmap, expected: dict[str, tuple[slice, dict[str, Any]]]
+    modality: str, codec: Codec, data: mmap.mmap, expected: dict[str, tuple[slice, dict[str, Any]]]
 ) -> Iterator[tuple[str | None, str]]:
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
@@ -96,7 +99,10 @@ def _read_as_webdataset(
                 continue
             place, about = expected.pop(key)
             member = data[place]
-            wanted = {"json": json.dumps(about).encode(), field_name(modality, member): member}
+            wanted = {
+                "json": json.dumps(about).encode(),
+                field_name(modality, member, codec): member,
+            }
             if {name: value for name, value in sample.items() if name[:2] != "__"} != wanted:
                 yield key, "differs between the tar and the index"
     except Exception as error:  # tarfile and webdataset raise many kinds

@@ -1,47 +1,35 @@
-"""Members: one zstd frame around one .npy, or a video's own bytes."""
+"""Members: one compressed frame around one .npy, or a video's own bytes."""
 
 import io
 import math
-import threading
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import zstandard
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ccgr_data.errors import DataError
 from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities.base import Shape
+from ccgr_data.store.codecs import Codec
+from ccgr_data.store.codecs import Member as Member
 from ccgr_data.store.limits import check_limits
 
-Member = bytes | memoryview
-
-# On real silhouettes, long matches make the frames no larger and 4% quicker to decode.
-_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(9, source_size=2**19, min_match=7)
-
-
-class _Contexts(threading.local):
-    """zstd contexts are costly to make and cannot be shared, so each thread has its own."""
-
-    def __init__(self) -> None:
-        self.compress = zstandard.ZstdCompressor(compression_params=_PARAMETERS).compress
-        self.decompress = zstandard.ZstdDecompressor().decompress
-
-
-_zstd = _Contexts()
+# NumPy pads a header to a multiple of 64 bytes, and those of our arrays take 128.
+_LONGEST_HEADER = 256
 
 
 def is_video(member: Member) -> bool:
     return member[:4] == b"RIFF"
 
 
-def field_name(modality: str, member: Member) -> str:
+def field_name(modality: str, member: Member, codec: Codec) -> str:
     """What follows the key in a member's name."""
-    return f"{modality}.avi" if is_video(member) else f"{modality}.npy.zst"
+    return f"{modality}.avi" if is_video(member) else f"{modality}.npy.{codec.extension}"
 
 
-def check_form(modality: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def check_form(modality: str, shape: Shape, dtype: np.dtype[Any]) -> None:
     """Refuse an array that is not a sequence of this modality."""
     declared = MODALITIES[modality]
     if shape[:1] == (0,):
@@ -51,28 +39,34 @@ def check_form(modality: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> N
     check_limits(frames=shape[0], size=math.prod(shape) * dtype.itemsize + 128)
 
 
-def encode_array(array: NDArray[Any]) -> bytes:
+def encode_array(array: NDArray[Any], codec: Codec) -> bytes:
     buffer = io.BytesIO()
     npy.write_array(buffer, np.ascontiguousarray(array), version=(1, 0), allow_pickle=False)
-    return _zstd.compress(buffer.getbuffer())
+    return codec.compress(buffer.getbuffer())
 
 
-def decode_array(modality: str, member: Member) -> NDArray[Any]:
+def decode_array(modality: str, member: Member, codec: Codec) -> NDArray[Any]:
     """The stored array, read-only."""
-    try:
-        check_limits(size=zstandard.frame_content_size(member))
-        data = _zstd.decompress(member)
-    except zstandard.ZstdError as error:
-        raise DataError(f"is not a valid zstd frame ({error})") from None
-    start = 10 + int.from_bytes(data[8:10], "little")
+    data = codec.decompress(member)
+    start = _header_size(data)
     shape, dtype, size = _read_header(modality, data[:start])
     if len(data) - start != size:
         raise DataError(f"has {len(data) - start:,} bytes where its shape {shape} needs {size:,}")
     return np.ndarray(shape, dtype, data, start)
 
 
+def array_shape(modality: str, member: Member, codec: Codec) -> Shape:
+    """The stored array's shape, from its header alone."""
+    head = codec.head(member, _LONGEST_HEADER)
+    return _read_header(modality, head[: _header_size(head)])[0]
+
+
+def _header_size(data: bytes) -> int:
+    return 10 + int.from_bytes(data[8:10], "little")
+
+
 @lru_cache(maxsize=4096)  # parsing a header takes a quarter as long as decompressing a sequence
-def _read_header(modality: str, header: bytes) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+def _read_header(modality: str, header: bytes) -> tuple[Shape, np.dtype[Any], int]:
     stream = io.BytesIO(header)
     try:
         version = npy.read_magic(stream)

@@ -1,8 +1,8 @@
 """The index: Parquet on disk, one numeric array in memory."""
 
 from bisect import bisect_left
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,8 @@ from ccgr_data import catalog
 from ccgr_data.catalog.keys import CELLS, Codes, pack, unpack
 from ccgr_data.catalog.subjects import LAST_SUBJECT
 from ccgr_data.errors import DataError
+from ccgr_data.modalities.base import Shape
+from ccgr_data.store.frame_shapes import FrameShapes, format_shape, parse_shape
 from ccgr_data.store.limits import MAX_BYTES, MAX_FRAMES
 from ccgr_data.store.manifest import Contents
 
@@ -39,10 +41,12 @@ _SCHEMA = pa.schema(
     ]
 )
 _COPIED = _SCHEMA.names[3:]
+# Format 2 adds this column. Loading never needs it, so it is read on its own.
+_SHAPE = pa.field("frame_shape", _NAMES, nullable=False)
 _GROUP_ROWS = 2**16
 
 
-def key_columns(codes: Codes) -> dict[str, Any]:
+def key_columns(codes: Codes) -> dict[str, pa.Array]:
     """Arrow columns for subject, walk and view."""
     subjects, walks, views = unpack(np.ascontiguousarray(codes))
     return {
@@ -59,38 +63,68 @@ def rows_of(rows: Rows, subject: int) -> Rows:
     return rows[start:stop]
 
 
-def encode_index(rows: Rows) -> bytes:
+def encode_index(rows: Rows, shapes: Sequence[Shape] | None = None) -> bytes:
+    """Without each row's frame shape, the index is that of format 1."""
+    schema = _SCHEMA if shapes is None else _SCHEMA.append(_SHAPE)
     sink = pa.BufferOutputStream()
     # Not compressed, so that no page can claim more memory than the file has bytes.
     with pq.ParquetWriter(
         sink,
-        _SCHEMA,
+        schema,
         compression="none",
-        use_dictionary=["subject", "walk", "view", "frames"],
+        use_dictionary=["subject", "walk", "view", "frames", _SHAPE.name],
         column_encoding=dict.fromkeys(["offset", "size"], "DELTA_BINARY_PACKED"),
     ) as writer:
         for start in range(0, len(rows), _GROUP_ROWS):
             group = rows[start : start + _GROUP_ROWS]
             columns = key_columns(group["code"]) | {name: group[name].copy() for name in _COPIED}
-            writer.write_table(pa.table(columns, _SCHEMA))
+            if shapes is not None:
+                texts = map(format_shape, shapes[start : start + _GROUP_ROWS])
+                columns[_SHAPE.name] = pa.array(texts, _NAMES)
+            writer.write_table(pa.table(columns, schema))
     return sink.getvalue().to_pybytes()
 
 
 def decode_index(data: bytes | memoryview, contents: Contents, where: str) -> Rows:
     """Read an index, and check it against the manifest's entry for its modality."""
-    try:
-        rows = _read(pq.ParquetFile(pa.BufferReader(data)), contents.sequences)
+    with _opened(data, where) as file:
+        rows = _read(file, contents.sequences)
         _check(rows, contents)
-    except (pa.ArrowException, OSError, ValueError, IndexError) as error:
-        raise DataError(f"The index {where} is damaged: {error}") from None
     return rows
 
 
-def _read(file: Any, count: int) -> Rows:
-    if not file.schema_arrow.equals(_SCHEMA):
-        raise ValueError(f"its columns are not {', '.join(_SCHEMA.names)} of the expected types.")
+def decode_frame_shapes(data: bytes | memoryview, count: int, where: str) -> FrameShapes | None:
+    """The frame shapes of an index of `count` rows. None if it was begun in format 1."""
+    with _opened(data, where) as file:
+        if _SHAPE.name not in file.schema_arrow.names:
+            return None
+        seen: dict[Shape, int] = {}
+        numbers, filled = np.zeros(count, np.int32), 0
+        for batch in file.iter_batches(_GROUP_ROWS, columns=[_SHAPE.name], use_threads=False):
+            shapes = map(parse_shape, batch[0].dictionary.to_pylist())
+            known = np.array([seen.setdefault(shape, len(seen)) for shape in shapes], np.int32)
+            numbers[filled : filled + len(batch)] = known[batch[0].indices.to_numpy()]
+            filled += len(batch)
+        if filled != count:
+            raise ValueError(f"it does not have a frame shape for each of its {count:,} rows.")
+        return FrameShapes(list(seen), numbers)
+
+
+@contextmanager
+def _opened(data: bytes | memoryview, where: str) -> Iterator[pq.ParquetFile]:
+    try:
+        file = pq.ParquetFile(pa.BufferReader(data))
+        if file.schema_arrow not in (_SCHEMA, _SCHEMA.append(_SHAPE)):
+            names = ", ".join(_SCHEMA.names)
+            raise ValueError(f"its columns are not {names} of the expected types.")
+        yield file
+    except (pa.ArrowException, OSError, ValueError, IndexError) as error:
+        raise DataError(f"The index {where} is damaged: {error}") from None
+
+
+def _read(file: pq.ParquetFile, count: int) -> Rows:
     rows, filled = np.zeros(count, ROW), 0
-    for batch in file.iter_batches(_GROUP_ROWS, use_threads=False):
+    for batch in file.iter_batches(_GROUP_ROWS, columns=_SCHEMA.names, use_threads=False):
         group = rows[filled : filled + len(batch)]
         filled += len(batch)
         if filled > count:
@@ -104,7 +138,9 @@ def _read(file: Any, count: int) -> Rows:
     return rows
 
 
-def _numbers(column: Any, find: Callable[[str], catalog.Walk | catalog.View]) -> Codes:
+def _numbers(
+    column: pa.DictionaryArray, find: Callable[[str], catalog.Walk | catalog.View]
+) -> Codes:
     numbers = np.array([find(name).number for name in column.dictionary.to_pylist()], np.int32)
     return numbers[column.indices.to_numpy()]
 

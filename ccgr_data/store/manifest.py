@@ -3,17 +3,19 @@
 import json
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, Field, JsonValue, ValidationError, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from ccgr_data.catalog.keys import CELLS, format_key, parse_key
 from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.subjects import LAST_SUBJECT, Person
 from ccgr_data.errors import DataError
 from ccgr_data.modalities import MODALITIES
+from ccgr_data.store.codecs import CODECS, DEFAULT_CODEC
 from ccgr_data.store.limits import MAX_METADATA_BYTES
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Origin = Literal["real", "synthetic"]
 SubjectId = Annotated[int, Field(ge=1, le=LAST_SUBJECT)]
@@ -23,7 +25,7 @@ Key = Annotated[str, AfterValidator(lambda key: format_key(parse_key(key)))]
 class File(Record):
     """A file of the store. The pattern keeps its path inside the root."""
 
-    path: str = Field(pattern=rf"^({'|'.join(MODALITIES)})/[0-9a-z][0-9a-z.-]{{0,63}}$")
+    path: str = Field(pattern="^[a-z][0-9a-z_]{0,31}/[0-9a-z][0-9a-z.-]{0,63}$")
     size: int = Field(ge=1, le=2**42)
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
 
@@ -45,6 +47,7 @@ class Index(File):
 class Contents(Record):
     """One modality's files."""
 
+    codec: str = Field(default=DEFAULT_CODEC, description="How its arrays are compressed.")
     index: Index
     shards: tuple[Shard, ...] = Field(min_length=1)
 
@@ -73,15 +76,26 @@ class Manifest(Record):
     """The table of contents of a store."""
 
     format: Literal["ccgr-data"] = "ccgr-data"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     origin: Origin
+    mini: bool | None = Field(
+        default=None, description="Whether it is CCGR-Mini. Null while its keys could be of either."
+    )
     modalities: dict[str, Contents] = Field(min_length=1)
     people: dict[SubjectId, Person] = Field(default={}, description="The user's subject table.")
     gallery: tuple[Key, ...] = Field(default=(), description="CCGR-Mini's gallery keys.")
     gaps: tuple[Gap, ...] = Field(default=(), description="What --skip-bad accepted.")
+    #: The entries of `modalities` whose name or codec this release does not know, as they were.
+    unknown: SkipJsonSchema[dict[str, JsonValue]] = Field(default={}, exclude=True)
 
     def to_bytes(self) -> bytes:
-        data = self.model_dump_json(indent=1).encode()
+        document = self.model_dump(mode="json")
+        if self.version == 1:
+            del document["mini"]
+            for contents in document["modalities"].values():
+                del contents["codec"]
+        document["modalities"] |= self.unknown
+        data = json.dumps(document, indent=1).encode()
         if len(data) > MAX_METADATA_BYTES:
             raise DataError(f"{len(self.gaps):,} gaps are too many to record. Mend the source.")
         return data
@@ -102,9 +116,24 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
             f"{where} is in format version {version}, and this release reads up to version "
             f"{FORMAT_VERSION}. Upgrade ccgr-data."
         )
+    if isinstance(entries := document.get("modalities"), dict):
+        known = {name: entry for name, entry in entries.items() if _is_known(name, entry)}
+        unknown = {name: entry for name, entry in entries.items() if name not in known}
+        if unknown and not known:
+            raise DataError(
+                f"{where} lists only modalities or codecs that this release does not know: "
+                f"{', '.join(unknown)}. Upgrade ccgr-data."
+            )
+        document |= {"modalities": known, "unknown": unknown}
     try:
         return Manifest.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise DataError(f"{where} is damaged at {field}: {first['msg']}.") from None
+
+
+def _is_known(modality: str, entry: JsonValue) -> bool:
+    """A damaged entry counts as known, so that its damage is reported."""
+    codec = entry.get("codec") if isinstance(entry, dict) else None
+    return modality in MODALITIES and (not isinstance(codec, str) or codec in CODECS)

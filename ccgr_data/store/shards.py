@@ -11,18 +11,22 @@ import numpy as np
 
 from ccgr_data.catalog import VIEWS, WALKS
 from ccgr_data.catalog.keys import format_key, unpack
-from ccgr_data.store.codec import Member, field_name
+from ccgr_data.modalities.base import Shape
+from ccgr_data.store.codec import field_name
+from ccgr_data.store.codecs import Codec, Member
 from ccgr_data.store.index import ROW, Rows
 
 
 class Encoded(NamedTuple):
     code: int
     frames: int
+    frame_shape: Shape
     member: Member
 
 
 class Written(NamedTuple):
     rows: Rows
+    frame_shapes: list[Shape]
     size: int
     sha256: str
 
@@ -39,7 +43,9 @@ def describe(code: int, frames: int) -> dict[str, int | str]:
     }
 
 
-def write_shard(file: BinaryIO, modality: str, sequences: Iterable[Encoded]) -> Written:
+def write_shard(
+    file: BinaryIO, modality: str, codec: Codec, sequences: Iterable[Encoded]
+) -> Written:
     """Stream sequences, given in code order, into a tar. Returns their index rows."""
     digest = hashlib.sha256()
     position = 0
@@ -51,15 +57,16 @@ def write_shard(file: BinaryIO, modality: str, sequences: Iterable[Encoded]) -> 
         digest.update(data)
         position += len(data)
 
-    rows = []
-    for code, frames, member in sequences:
+    rows, shapes = [], []
+    for code, frames, shape, member in sequences:
         key, about = format_key(code), json.dumps(describe(code, frames)).encode()
         lead = _header(f"{key}.json", about) + about + _padding(about)
-        lead += _header(f"{key}.{field_name(modality, member)}", member)
+        lead += _header(f"{key}.{field_name(modality, member, codec)}", member)
         rows.append((code, position + len(lead), len(member), frames, zlib.crc32(member)))
+        shapes.append(shape)
         write(lead, member, _padding(member))
     write(bytes(2 * tarfile.BLOCKSIZE))
-    return Written(np.array(rows, ROW), position, digest.hexdigest())
+    return Written(np.array(rows, ROW), shapes, position, digest.hexdigest())
 
 
 def _header(name: str, data: Member) -> bytes:

@@ -1,22 +1,28 @@
 """An open store: its manifest, its rows and its members."""
 
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import cache, cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
+from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.keys import CELLS, Codes, format_key
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities.base import Shape
 from ccgr_data.store.cache import Cache
 from ccgr_data.store.codec import Member, decode_array, is_video
-from ccgr_data.store.index import Rows, decode_index, rows_of
+from ccgr_data.store.codecs import CODECS, Codec
+from ccgr_data.store.edition import looks_like_mini
+from ccgr_data.store.frame_shapes import FrameShapes, frame_shape_of
+from ccgr_data.store.index import Rows, decode_frame_shapes, decode_index, rows_of
 from ccgr_data.store.limits import MAX_METADATA_BYTES
 from ccgr_data.store.location import Location
 from ccgr_data.store.manifest import MANIFEST, Contents, Manifest, parse_manifest
@@ -59,18 +65,45 @@ class Store:
     def synthetic(self) -> bool:
         return self.manifest.origin == "synthetic"
 
+    @cached_property
+    def mini(self) -> bool:
+        """Whether this is CCGR-Mini, by the manifest or, if that does not say, by the keys."""
+        recorded = self.manifest.mini
+        return looks_like_mini(self.codes()) if recorded is None else recorded
+
     def contents(self, modality: str) -> Contents:
+        if modality in self.manifest.unknown:
+            raise UsageError(
+                f"This release cannot read {modality} as {self.location} has it. Upgrade ccgr-data."
+            )
         if modality not in self.manifest.modalities:
             present = ", ".join(self.manifest.modalities)
             raise UsageError(f"{self.location} has no {modality}. It has: {present}.")
         return self.manifest.modalities[modality]
 
+    def codec(self, modality: str) -> Codec:
+        return CODECS[self.contents(modality).codec]
+
     def rows(self, modality: str) -> Rows:
         """Read a modality's index."""
-        contents = self.contents(modality)
-        index = contents.index
-        [data] = self.reader.read([Span(index, 0, index.size, index.checksum)])
-        return decode_index(data, contents, f"{self.location}/{index.path}")
+        data, where = self._index(modality)
+        return decode_index(data, self.contents(modality), where)
+
+    def recorded_frame_shapes(self, modality: str) -> FrameShapes | None:
+        """Those of all of a modality's rows. None if its index was begun in format 1."""
+        data, where = self._index(modality)
+        return decode_frame_shapes(data, self.contents(modality).sequences, where)
+
+    def frame_shapes(self, modality: str, rows: Rows) -> dict[Shape, Codes]:
+        """The codes among `rows` that have each shape of stored frame, the commonest first.
+
+        Format 1 does not record the shapes, so there every one of the members is read.
+        """
+        if recorded := self.recorded_frame_shapes(modality):
+            shapes = recorded.take(np.searchsorted(self.rows(modality)["code"], rows["code"]))
+        else:
+            shapes = self._read_frame_shapes(modality, rows)
+        return shapes.group(rows["code"])
 
     def codes(self) -> Codes:
         """Every sequence that the store holds in any modality."""
@@ -99,17 +132,14 @@ class Store:
 
         `view` is applied first, so that what it cuts away is never copied.
         """
-        try:
+        with self._naming(modality, code):
             if MODALITIES[modality].may_be_video and is_video(member):
                 return view(
                     decode_video(member, range(frames) if picks is None else picks.tolist())
                 )
-            array = decode_array(modality, member)
+            array = decode_array(modality, member, self.codec(modality))
             if len(array) != frames:
                 raise DataError(f"has {len(array)} frames where the index says {frames}")
-        except DataError as error:
-            shard = self.shards[modality][code // CELLS].path
-            raise DataError(f"{format_key(code)} in {self.location}/{shard} {error}.") from None
         return view(array) if picks is None else _take(view(array), picks)
 
     def download(self, selected: Mapping[str, Rows]) -> None:
@@ -146,6 +176,38 @@ class Store:
                         "`ccgr cache --clear`, raise cache_size, or give cache= another folder."
                     )
                 advance(sum(map(len, members)))
+
+    def _index(self, modality: str) -> tuple[Member, str]:
+        """An index's bytes, and its name for messages."""
+        index = self.contents(modality).index
+        [data] = self.reader.read([Span(index, 0, index.size, index.checksum)])
+        return data, f"{self.location}/{index.path}"
+
+    def _read_frame_shapes(self, modality: str, rows: Rows) -> FrameShapes:
+        def read(part: Rows) -> list[Shape]:
+            shapes = []
+            for code, member in zip(part["code"].tolist(), self.read(modality, part), strict=True):
+                with self._naming(modality, code):
+                    shapes.append(frame_shape_of(modality, member, self.codec(modality)))
+            advance(len(part))
+            return shapes
+
+        parts = (rows[start : start + _AT_ONCE] for start in range(0, len(rows), _AT_ONCE))
+        threads = cores() if self.location.folder else _AT_ONCE
+        with (
+            progress("Reading frame sizes", len(rows)) as advance,
+            closing(read_ahead(read, parts, threads, 2 * threads)) as results,
+        ):
+            return FrameShapes.of(chain.from_iterable(results))
+
+    @contextmanager
+    def _naming(self, modality: str, code: int) -> Iterator[None]:
+        """Say which member a DataError is about."""
+        try:
+            yield
+        except DataError as error:
+            shard = self.shards[modality][code // CELLS].path
+            raise DataError(f"{format_key(code)} in {self.location}/{shard} {error}.") from None
 
     def _spans(self, modality: str, rows: Rows) -> list[Span]:
         shards = self.shards[modality]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ccgr_data._runtime.extras import require
 from ccgr_data.errors import DataError
+from ccgr_data.modalities.base import Shape
 from ccgr_data.store.codec import Member, is_video
 from ccgr_data.store.limits import MAX_BYTES, check_limits
 
@@ -23,6 +24,11 @@ def count_frames(member: Member) -> int:
     if count == 0:
         raise DataError("holds zero frames")
     return count
+
+
+def video_frame_shape(member: Member) -> Shape:
+    """`(3, H, W)`, from the first frame."""
+    return decode_video(member, [0]).shape[1:]
 
 
 def decode_video(member: Member, picks: Sequence[int]) -> NDArray[np.uint8]:

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from ccgr_data import CCGR, DataError
 from ccgr_data.store import Location, Store
 from ccgr_data.store.codec import decode_array, encode_array
+from ccgr_data.store.codecs import CODECS
 from ccgr_data.store.index import decode_index, encode_index
 from ccgr_data.store.manifest import parse_manifest
 from ccgr_data.verify import verify
@@ -61,8 +62,8 @@ def manifest_with(root, change):
 
 
 def test_a_newer_format_is_refused_by_name(root):
-    with pytest.raises(DataError, match=r"format version 2.*Upgrade"):
-        parse_manifest(manifest_with(root, lambda m: m.update(version=2, new=1)), "here")
+    with pytest.raises(DataError, match=r"format version 3.*Upgrade"):
+        parse_manifest(manifest_with(root, lambda m: m.update(version=3, new=1)), "here")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_a_manifest_cannot_point_outside_its_root(root, path):
 def test_a_damaged_manifest_gives_our_own_error(data):
     damaged = data.draw(mutations((FORMAT_1 / "manifest.json").read_bytes()))
     try:
-        assert parse_manifest(damaged, "here").version == 1
+        assert parse_manifest(damaged, "here").version in (1, 2)
     except DataError as error:
         assert str(error).startswith("here ")
 
@@ -110,13 +111,13 @@ def test_an_index_that_claims_too_much_is_refused(root, column, value):
 def test_a_member_that_claims_too_much_is_refused_before_it_is_decoded():
     header = b"\x28\xb5\x2f\xfd\xe0" + (2**40).to_bytes(8, "little")
     with pytest.raises(DataError, match="claims 1,099,511,627,776 bytes"):
-        decode_array("silhouette", header + bytes(16))
+        decode_array("silhouette", header + bytes(16), CODECS["zstd"])
 
 
 @settings(max_examples=500)
-@given(mutations(zstandard.decompress(encode_array(np.ones((2, 4, 4), np.uint8)))))
+@given(mutations(zstandard.decompress(encode_array(np.ones((2, 4, 4), np.uint8), CODECS["zstd"]))))
 def test_a_damaged_member_gives_our_own_error(npy):
     try:
-        assert decode_array("parsing", zstandard.compress(npy)).dtype == np.uint8
+        assert decode_array("parsing", zstandard.compress(npy), CODECS["zstd"]).dtype == np.uint8
     except DataError as error:
         assert str(error).startswith(("is ", "has ", "holds ", "claims "))

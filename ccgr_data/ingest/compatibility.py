@@ -1,0 +1,84 @@
+"""What a store keeps to once it is made: its origin, its codec, and being Mini or the full set."""
+
+from collections.abc import Set
+
+import numpy as np
+
+from ccgr_data.catalog.keys import Codes
+from ccgr_data.catalog.subjects import LAST_TRAIN_SUBJECT, split_of
+from ccgr_data.errors import UsageError
+from ccgr_data.store import Store
+from ccgr_data.store.codecs import DEFAULT_CODEC
+from ccgr_data.store.edition import is_surely_mini, walks_of
+from ccgr_data.store.manifest import Origin
+from ccgr_data.store.partition import Partition
+
+EDITIONS = {True: "CCGR-Mini", False: "the full set"}
+_FLAGS = {True: "--mini", False: "--full"}
+
+
+def check_split(partition: Partition) -> None:
+    for split, subjects in (("train", partition.train), ("test", partition.test)):
+        if wrong := [subject for subject in subjects if split_of(subject) != split]:
+            raise UsageError(
+                f"The partition puts subject {wrong[0]} in {split}, but in CCGR subjects up to "
+                f"{LAST_TRAIN_SUBJECT} train and the rest test. For a split of your own, "
+                'load with split="all" and subjects=[...].'
+            )
+
+
+def check_modalities(store: Store | None, modalities: Set[str]) -> None:
+    if store and (unreadable := modalities & store.manifest.unknown.keys()):
+        raise UsageError(
+            f"{store.location} holds {min(unreadable)} in a codec that this release does not know. "
+            "Upgrade ccgr-data, or name another root with --to."
+        )
+
+
+def origin_for(store: Store | None, synthetic: Set[bool]) -> Origin:
+    """`synthetic` says of each source whether it is marked so."""
+    marks = {*synthetic, store.synthetic} if store else synthetic
+    if len(marks) > 1:
+        raise UsageError("Synthetic and real sequences cannot share a store. Use another root.")
+    return "synthetic" if marks == {True} else "real"
+
+
+def codec_for(store: Store | None, asked: str | None) -> str:
+    if store is None:
+        return asked or DEFAULT_CODEC
+    kept = next(iter(store.manifest.modalities.values())).codec
+    if asked not in (None, kept):
+        raise UsageError(
+            f"A store keeps its codec, and {store.location} has {kept}; got {asked}. "
+            "Leave out --codec, or name a new root with --to."
+        )
+    return kept
+
+
+def mini_for(store: Store | None, offered: Codes, asked: bool | None) -> bool | None:
+    """What to record once the `offered` codes are added. None while they could be of either."""
+    if store is None:
+        return is_surely_mini(offered) if asked is None else asked
+    if not len(offered):  # nothing can be mixed, so this is how a record is corrected
+        return store.manifest.mini if asked is None else asked
+    stored = store.codes()
+    shape = is_surely_mini(stored)
+    recorded = shape if store.manifest.mini is None else store.manifest.mini
+    together = np.union1d(stored, offered)
+    if recorded is None:
+        return is_surely_mini(together) if asked is None else asked
+    if asked is None:
+        # Second views of Mini's walks show the full set, even when they come one at a time.
+        touched = together[np.isin(walks_of(together), walks_of(offered))]
+        found = is_surely_mini(touched if recorded else offered)
+        # More of the same shape is welcome in a store whose record overruled that shape.
+        asked = recorded if found in (None, shape) else found
+    if asked != recorded:
+        raise UsageError(
+            f"{store.location} holds {EDITIONS[recorded]}, and this would add "
+            f"{EDITIONS[not recorded]}. They have different recipes and protocols, so name another "
+            f"root with --to. If these sources do belong to {EDITIONS[recorded]}, say "
+            f"{_FLAGS[recorded]}. To correct the record, run "
+            f"`ccgr ingest --to {store.location} {_FLAGS[not recorded]}` with no source."
+        )
+    return recorded

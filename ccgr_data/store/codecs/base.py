@@ -1,0 +1,28 @@
+"""What a codec declares."""
+
+from abc import ABC, abstractmethod
+
+Member = bytes | memoryview
+
+
+class Codec(ABC):
+    """One kind of standard frame. Its methods may be called from any thread.
+
+    A frame that is damaged, or that claims more than the limit, raises DataError.
+    """
+
+    name: str
+    #: What follows `.npy.` in a member's name.
+    extension: str
+
+    @abstractmethod
+    def compress(self, data: Member) -> bytes:
+        """One frame, which records the size of its content."""
+
+    @abstractmethod
+    def decompress(self, frame: Member) -> bytes:
+        """A frame's whole content."""
+
+    @abstractmethod
+    def head(self, frame: Member, size: int) -> bytes:
+        """Up to `size` bytes from the start of a frame's content, for the cost of one block."""
