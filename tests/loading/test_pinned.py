@@ -1,5 +1,6 @@
 """What a seed gives, as literal values. Published runs rely on these: never change them."""
 
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -22,13 +23,13 @@ KEYS = [
 
 @pytest.fixture(scope="module")
 def numbered(tmp_path_factory):
-    """A store in which every pixel holds the number of its frame."""
+    """Opens a store in which every pixel holds the number of its frame."""
     folder = tmp_path_factory.mktemp("numbered")
     for place, key in enumerate(KEYS):
         frames = np.indices((2 + 3 * place, 6, 64), np.uint8)[0]
-        trees.put(folder / "tree", key, "silhouette", frames)
+        trees.put(folder / "tree", key, "parsing", frames)
     ingest([folder / "tree"], Location(folder / "store"))
-    return folder / "store"
+    return partial(CCGR, folder / "store", modality="parsing")
 
 
 def clips(batches):
@@ -37,13 +38,13 @@ def clips(batches):
         (key, clip[:length, 0, 0].tolist())
         for batch in batches
         for key, clip, length in zip(
-            batch["key"], batch["silhouette"], batch["silhouette_length"], strict=True
+            batch["key"], batch["parsing"], batch["parsing_length"], strict=True
         )
     ]
 
 
 def test_the_first_identity_batches(numbered):
-    stream = CCGR(numbered, frames=(2, 4), seed=7).identity_batches(2, 2)
+    stream = numbered(frames=(2, 4), seed=7).identity_batches(2, 2)
     assert clips(islice(stream, 2)) == [
         ("0002/NM1/L1-000", [14, 18, 16]),
         ("0002/NM1/overhead", [12, 1, 20, 3]),
@@ -57,7 +58,7 @@ def test_the_first_identity_batches(numbered):
 
 
 def test_a_resumed_identity_batch(numbered):
-    stream = CCGR(numbered, frames=Frames(3, ordered=True, slack=2), seed=7).identity_batches(2, 2)
+    stream = numbered(frames=Frames(3, ordered=True, slack=2), seed=7).identity_batches(2, 2)
     stream.load_state_dict(stream.state_dict() | {"position": 1000})
     assert clips(islice(stream, 1)) == [
         ("0002/BG/L1-000", [2, 3, 5]),
@@ -68,7 +69,7 @@ def test_a_resumed_identity_batch(numbered):
 
 
 def test_two_shuffled_passes(numbered):
-    ds = CCGR(numbered, subjects=[2, 3], views="overhead", frames=3, shuffle=True, seed=7)
+    ds = numbered(subjects=[2, 3], views="overhead", frames=3, shuffle=True, seed=7)
     assert clips(ds.batches(3)) == [
         ("0003/NM1/overhead", [22, 26, 14]),
         ("0002/BG/overhead", [16, 7, 11]),
@@ -84,7 +85,7 @@ def test_two_shuffled_passes(numbered):
 
 
 def test_one_ranks_share_of_a_shuffled_pass(numbered):
-    ds = CCGR(numbered, frames=2, shuffle=True, seed=7, rank=1, world_size=3)
+    ds = numbered(frames=2, shuffle=True, seed=7, rank=1, world_size=3)
     assert clips(ds.batches(8)) == [
         ("0001/BG/L1-000", [0, 1]),
         ("0003/NM1/L1-000", [24, 27]),
