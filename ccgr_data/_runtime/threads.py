@@ -1,10 +1,20 @@
-"""Working ahead on threads, in order, with bounded memory."""
+"""Working ahead on threads, in order, with bounded memory.
+
+Ctrl-C may interrupt the caller's thread between any two steps of Python code. Inside a finalizer
+Python would drop the interrupt, and inside a lock written in Python it could leave that lock held.
+So the caller meets the threads through `SimpleQueue` alone, which is written in C, and dropping the
+iterator runs no Python code.
+"""
 
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from queue import SimpleQueue
 from typing import TypeVar
 
 from ccgr_data._runtime.private import before_threads_are_joined
@@ -13,62 +23,147 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _this_thread = threading.local()
-_exiting = threading.Event()
-before_threads_are_joined(_exiting.set)
+# A Thread has a finalizer too, so those that have ended stay here until a new one removes them.
+_pools: dict[threading.Thread, "_Pool"] = {}
 
 
 def read_ahead(
     work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int, spare: int = 0
-) -> Generator[R, None, None]:
+) -> "ReadAhead[R]":
     """`map(work, items)` on threads, at most `ahead` items in front of the caller.
 
-    `threads` run at a time; `spare` more take over from those that are `waiting`. No thread
-    outlives the generator. Slow work should call `stop_if_abandoned` now and then.
+    `threads` run at a time; `spare` more take over from those that are `waiting`. Slow work should
+    call `stop_if_abandoned` now and then.
     """
-    abandoned, turns = threading.Event(), threading.Semaphore(threads)
-    line: deque[tuple[T, Future[R]]] = deque()
+    return ReadAhead((partial(work, item) for item in items), threads, ahead, spare)
 
-    def serve() -> None:
-        _this_thread.abandoned, _this_thread.turns = abandoned, turns
-        with turns:
-            item, result = line.popleft()  # only now, so that the oldest item goes first
-            try:
-                stop_if_abandoned()
-                result.set_result(work(item))
-            except BaseException as error:
-                result.set_exception(error)
 
-    pool = ThreadPoolExecutor(threads + spare, "ccgr")
-    pending: deque[Future[R]] = deque()
+class ReadAhead(Iterator[R]):
+    """The results of calls, in order. `ahead` may be changed at any time.
+
+    Its end, an error and `close` all wait for the threads. If it is dropped, they end on their own.
+    """
+
+    def __init__(
+        self, calls: Iterator[Callable[[], R]], threads: int, ahead: int, spare: int
+    ) -> None:
+        self.ahead = ahead
+        self._calls = calls
+        self._pool = _Pool(self, threads, spare)
+        self._pending: deque[SimpleQueue[tuple[R] | BaseException]] = deque()
+
+    def __next__(self) -> R:
+        try:
+            for call in islice(self._calls, max(0, self.ahead + 1 - len(self._pending))):
+                self._pending.append(SimpleQueue())
+                self._pool.submit(partial(_report, call, self._pending[-1]))
+            if not self._pending:
+                raise StopIteration
+            outcome = self._pending.popleft().get()
+            if isinstance(outcome, BaseException):
+                raise outcome
+            return outcome[0]
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._pool.stop()
+        self._calls = iter(())
+        self._pending.clear()
+        for thread, pool in _pools.copy().items():
+            if pool is self._pool and thread.is_alive():
+                thread.join()
+
+
+def _report(call: Callable[[], R], outcome: SimpleQueue[tuple[R] | BaseException]) -> None:
     try:
-        for item in items:
-            pending.append(Future())
-            line.append((item, pending[-1]))
-            pool.submit(serve)
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        abandoned.set()
-        # The garbage collector may run this on one of the pool's threads, which cannot join itself.
-        inside = getattr(_this_thread, "abandoned", None) is abandoned
-        pool.shutdown(wait=not inside, cancel_futures=True)
+        stop_if_abandoned()
+        outcome.put((call(),))
+    except StopIteration as error:  # the caller would take it for the end
+        failure = RuntimeError("A function that was called for one item raised StopIteration.")
+        failure.__cause__ = error
+        outcome.put(failure)
+    except BaseException as error:
+        outcome.put(error)
+
+
+class _Pool:
+    """Threads that run tasks until they are stopped or their owner is dropped."""
+
+    def __init__(self, owner: object, threads: int, spare: int) -> None:
+        self._tasks: deque[Callable[[], None]] = deque()
+        #: True for each task. Anything else ends the threads.
+        self._signals: SimpleQueue[object] = SimpleQueue()
+        self._owner = weakref.ref(owner, self._signals.put)
+        self._stopped = False
+        self._unstarted, self._spares = threads, iter(range(spare))
+        self.turns: SimpleQueue[None] = SimpleQueue()
+        for _ in range(threads):
+            self.turns.put(None)
+
+    @property
+    def abandoned(self) -> bool:
+        return self._stopped or self._owner() is None
+
+    def submit(self, task: Callable[[], None]) -> None:
+        if self._stopped:
+            raise CancelledError
+        self._tasks.append(task)
+        self._signals.put(True)
+        if self._unstarted:
+            self._unstarted -= 1
+            self._start_thread()
+
+    def start_spare(self) -> None:
+        if not self.abandoned and next(self._spares, None) is not None:
+            self._start_thread()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._signals.put(False)
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, name="ccgr")
+        _pools[thread] = self
+        thread.start()
+
+    def _serve(self) -> None:
+        _this_thread.pool = self
+        for thread in _pools.copy().keys() - threading.enumerate():
+            if thread.ident and not thread.is_alive():
+                _pools.pop(thread, None)
+        while self._signals.get() is True:
+            self.turns.get()
+            self._tasks.popleft()()  # only now, so that the oldest task goes first
+            self.turns.put(None)
+        self._signals.put(False)  # for the next thread
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
     """On a thread of `read_ahead`, let another have the core during this block."""
-    turns = getattr(_this_thread, "turns", None) or threading.Semaphore(0)
-    turns.release()
+    pool: _Pool | None = getattr(_this_thread, "pool", None)
+    if pool:
+        pool.start_spare()
+        pool.turns.put(None)
     try:
         yield
     finally:
-        turns.acquire()
+        if pool:
+            pool.turns.get()
 
 
 def stop_if_abandoned() -> None:
     """Raise if this is a thread of `read_ahead` whose caller has left."""
-    abandoned = getattr(_this_thread, "abandoned", None)
-    if abandoned and (abandoned.is_set() or _exiting.is_set()):
+    pool: _Pool | None = getattr(_this_thread, "pool", None)
+    if pool and pool.abandoned:
         raise CancelledError
+
+
+def _stop_every_pool() -> None:
+    for pool in _pools.copy().values():
+        pool.stop()
+
+
+before_threads_are_joined(_stop_every_pool)

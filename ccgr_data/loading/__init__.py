@@ -5,6 +5,7 @@ from ccgr_data.loading.batches import Batches, IdentityBatches
 from ccgr_data.loading.collation import Batch, Sample, collate
 from ccgr_data.loading.dataset import CCGR
 from ccgr_data.loading.frames import Frames
+from ccgr_data.loading.indexed import Indexed
 
 __all__ = [
     "CCGR",
@@ -12,6 +13,7 @@ __all__ = [
     "Batches",
     "Frames",
     "IdentityBatches",
+    "Indexed",
     "Sample",
     "collate",
     "transforms",

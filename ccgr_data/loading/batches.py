@@ -1,7 +1,6 @@
 """The two batch streams: one pass in order, and endless P x K identity batches."""
 
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from typing import Any
 
@@ -15,16 +14,18 @@ from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.collation import Batch
 from ccgr_data.loading.decoder import Fetched
-from ccgr_data.loading.delivery import Delivery, Parcel
+from ccgr_data.loading.delivery import Delivery, SentBatch
 from ccgr_data.loading.order import identity_draws, share
 from ccgr_data.loading.passes import Passes
-from ccgr_data.loading.plan import Plan, default_threads, this_worker
 from ccgr_data.loading.resumable import Resumable, Steps
+from ccgr_data.loading.sampling import Sampling, Settings, default_threads, this_worker
 
 MAX_BATCH = 2**16
+# Each loop over an identity stream through workers is an epoch. No two streams share one.
+_EPOCHS_A_STREAM = 2**32
 
 
-class Output:
+class BatchMaker:
     """Turns jobs into batches of a dtype, on a device."""
 
     def __init__(self, device: Device, dtype: torch.dtype | None, threads: int | None) -> None:
@@ -33,57 +34,64 @@ class Output:
         self._device, self._dtype = existing_device("cpu" if device is None else device), dtype
         self._threads = None if threads is None else whole_number("threads", threads, 1, 256)
 
-    def batches(self, plan: Plan, jobs: Iterable[pipeline.Job]) -> Generator[Batch, None, None]:
+    def batches(self, sampling: Sampling, jobs: Iterable[pipeline.Job]) -> Iterator[Batch]:
         delivery = Delivery(self._device, self._dtype)
 
-        def decode(fetched: Fetched) -> Parcel:
-            return delivery.send(plan.decoder.batch(fetched, delivery))
+        def decode(fetched: Fetched) -> SentBatch:
+            return delivery.send(sampling.decoder.batch(fetched, delivery))
 
         threads = self._threads or default_threads()
-        with closing(pipeline.run(plan.decoder.subset, jobs, decode, threads)) as parcels:
-            yield from map(delivery.receive, parcels)
+        return map(delivery.receive, pipeline.run(sampling.subset, jobs, decode, threads))
 
 
 class Batches(Resumable):
     """One pass over this rank's sequences. Made by `CCGR.batches`."""
 
-    def __init__(self, plan: Plan, passes: Passes, size: int, output: Output) -> None:
-        super().__init__(passes)
-        self._plan, self._output = plan, output
+    def __init__(self, sampling: Sampling, passes: Passes, size: int, maker: BatchMaker) -> None:
+        super().__init__(sampling, passes)
+        self._maker = maker
         self._size = whole_number("The batch size", size, 1, MAX_BATCH)
 
     def __len__(self) -> int:
-        return -(-self._plan.length() // self._size)
+        return -(-self._sampling.length() // self._size)
 
-    def _settings(self) -> dict[str, Any]:
-        return self._plan.pass_settings(f"batches({self._size})")
+    def _settings(self) -> Settings:
+        return self._sampling.pass_settings(f"batches({self._size})")
 
     def _steps(self, epoch: int, start: int, position: int) -> Steps:
-        plan, size, worker = self._plan, self._size, this_worker()
-        order = plan.order(epoch)
+        sampling, size, worker = self._sampling, self._size, this_worker()
+        order = sampling.order(epoch)
         places = np.arange(position, len(order))
         places = places[(places - start) // size % worker.world_size == worker.rank]
-        jobs = pipeline.pass_jobs(plan.decoder.subset, order[places], size, plan.clip_seed(epoch))
-        with closing(self._output.batches(plan, jobs)) as batches:
-            yield from zip((places[::size] + size).tolist(), batches, strict=True)
+        jobs = pipeline.pass_jobs(sampling.subset, order[places], size, sampling.clip_seed(epoch))
+        batches = self._maker.batches(sampling, jobs)
+        return zip((places[::size] + size).tolist(), batches, strict=True)
 
 
 class IdentityBatches(Resumable):
     """Endless batches of P subjects x K sequences. Made by `CCGR.identity_batches`."""
 
-    def __init__(self, plan: Plan, subjects: int, sequences: int, output: Output) -> None:
-        super().__init__(Passes())
-        self._plan, self._output = plan, output
+    def __init__(
+        self, sampling: Sampling, streams: Passes, subjects: int, sequences: int, maker: BatchMaker
+    ) -> None:
+        super().__init__(sampling, Passes(parent=streams))
+        self._streams, self._maker = streams, maker
         self._subjects = whole_number("P", subjects, 1, MAX_BATCH)
         self._sequences = whole_number("K", sequences, 1, MAX_BATCH // self._subjects)
-        if self._subjects > (present := len(plan.decoder.subset.subjects)):
+        if self._subjects > (present := len(sampling.subset.subjects)):
             raise UsageError(
                 f"A batch needs P = {subjects} different subjects, but the selection has {present}."
             )
         self._check_ranks()
+        self._passes.anchor(1, streams.begin().epoch * _EPOCHS_A_STREAM, 0)
 
-    def _settings(self) -> dict[str, Any]:
-        return self._plan.settings(f"identity_batches({self._subjects}, {self._sequences})")
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if not get_worker_info():  # the dataset's next stream is the one after the saved one
+            self._streams.resume(state["epoch"] // _EPOCHS_A_STREAM + 1, 0)
+
+    def _settings(self) -> Settings:
+        return self._sampling.settings(f"identity_batches({self._subjects}, {self._sequences})")
 
     def _steps(self, epoch: int, start: int, position: int) -> Steps:
         self._check_ranks()
@@ -91,18 +99,18 @@ class IdentityBatches(Resumable):
         first = position + (start + worker - position) % workers
         jobs = self._jobs(epoch, count(first, workers))
         following = self._passes.upcoming().number
-        with closing(self._output.batches(self._plan, jobs)) as batches:
-            for done, batch in zip(count(first + 1, workers), batches, strict=False):
-                if not get_worker_info():  # a second loop over the stream goes on from here
-                    self._passes.anchor(following, epoch, done)
-                yield done, batch
+        batches = self._maker.batches(self._sampling, jobs)
+        for done, batch in zip(count(first + 1, workers), batches, strict=False):
+            if not get_worker_info():  # a second loop over the stream goes on from here
+                self._passes.anchor(following, epoch, done)
+            yield done, batch
 
     def _jobs(self, epoch: int, numbers: Iterable[int]) -> Iterator[pipeline.Job]:
-        subset, seed, rank = self._plan.decoder.subset, self._plan.seed, self._plan.rank
+        subset, seed, rank = self._sampling.subset, self._sampling.seed, self._sampling.rank
         shape = (self._subjects, self._sequences)
         for rows, seeds in identity_draws(subset.starts, *shape, seed, epoch, numbers):
             yield pipeline.single_job(subset, share(rows, rank), share(seeds, rank))
 
     def _check_ranks(self) -> None:
-        if (size := self._subjects * self._sequences) < (ranks := self._plan.rank.world_size):
+        if (size := self._subjects * self._sequences) < (ranks := self._sampling.rank.world_size):
             raise UsageError(f"A batch of {size} sequences cannot be shared among {ranks} ranks.")

@@ -1,14 +1,13 @@
 """`CCGR`, the dataset."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from ccgr_data._runtime.devices import Device
@@ -19,19 +18,21 @@ from ccgr_data.catalog.selection import Selection, as_list
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import whole_number
-from ccgr_data.loading.batches import Batches, IdentityBatches, Output
+from ccgr_data.loading.batches import Batches, BatchMaker, IdentityBatches
 from ccgr_data.loading.collation import Sample
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.frames import Frames
+from ccgr_data.loading.indexed import Indexed
 from ccgr_data.loading.passes import Passes
-from ccgr_data.loading.plan import Plan, default_threads, given_rank, this_worker
 from ccgr_data.loading.resumable import Resumable, Steps
+from ccgr_data.loading.sampling import Sampling, Settings, default_threads, given_rank, this_worker
 from ccgr_data.loading.subset import Subset
 from ccgr_data.modalities import MODALITIES, modality_named
 from ccgr_data.roots import Root, open_store
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+    from webdataset import DataPipeline
 
 
 class CCGR(Resumable):
@@ -41,8 +42,8 @@ class CCGR(Resumable):
         for batch in ds.identity_batches(8, 16, device="cuda", dtype=torch.float32): ...
 
     Filters combine with AND, and one value works where a list does. `split` is "train" unless you
-    say otherwise. Iteration gives this rank's share; `len`, indexing and `table` cover the whole
-    selection. docs/reference.md describes each argument.
+    say otherwise. Iteration and `len` cover this rank's share; `indexed()` and `table` cover the
+    whole selection. docs/reference.md describes each argument.
     """
 
     def __init__(
@@ -64,7 +65,6 @@ class CCGR(Resumable):
         storage_options: Mapping[str, Any] | None = None,
         **filters: "Unpack[Filters]",
     ) -> None:
-        super().__init__(Passes())
         modalities = list(dict.fromkeys(map(modality_named, as_list(modality) or [modality])))
         for name in filters.keys() - FILTERS.keys():
             raise unknown("argument", name, [*FILTERS, *signature(CCGR).parameters])
@@ -78,7 +78,9 @@ class CCGR(Resumable):
         self._subset = subset = Subset(store, modalities, selection, policy == "skip")
         if clips and policy == "refuse":
             subset.refuse_unequal('Pass unequal="skip" or unequal="resample".')
-        self._plan = Plan(Decoder(subset, clips, crop, size, transform), bool(shuffle), seed, given)
+        decoder = Decoder(subset, clips, crop, size, transform)
+        super().__init__(Sampling(decoder, bool(shuffle), seed, given), Passes())
+        self._identity_streams = Passes()
 
     @property
     def root(self) -> str:
@@ -99,20 +101,38 @@ class CCGR(Resumable):
         """CCGR-Mini's gallery keys, if `ccgr ingest --partition` recorded them."""
         return self._subset.store.manifest.gallery
 
-    @cached_property
-    def table(self) -> Any:
-        """A pyarrow table with a row for each sequence, in the order of `ds[0]`, `ds[1]`, ..."""
-        return self._subset.table()
+    @property
+    def table(self) -> pa.Table:
+        """A row for each sequence of the whole selection, in the order of `indexed()`."""
+        return self._subset.table
 
     def __len__(self) -> int:
-        return len(self._subset)
+        """How many samples a pass gives on this rank."""
+        return self._sampling.length()
 
-    def __getitem__(self, which: int | str) -> Sample:
-        """One sample, by position or key, with the clip that the current epoch gives it."""
+    @overload
+    def __getitem__(self, which: int | str) -> Sample: ...
+    @overload
+    def __getitem__(self, which: slice) -> list[Sample]: ...
+    def __getitem__(self, which: int | str | slice) -> Sample | list[Sample]:
+        """By position, a sample with a new clip. By key, with the clip of the current epoch."""
+        if isinstance(which, slice):
+            return self.__getitems__(range(len(self))[which])
+        if not isinstance(which, str):
+            return self.__getitems__([which])[0]
         numbers = np.array([self._subset.find(which)])
-        seeds = mix(self._plan.clip_seed(self._passes.current_epoch()), self._subset.codes[numbers])
-        fetched = pipeline.single_job(self._subset, numbers, seeds).fetch()
-        return self._plan.decoder.finish(self._plan.decoder.samples(fetched)[0])
+        seed = self._sampling.clip_seed(self._passes.current_epoch())
+        return self._sampling.decoder.load(numbers, mix(seed, self._subset.codes[numbers]))[0]
+
+    def __getitems__(self, wanted: Sequence[int | str]) -> list[Sample]:
+        """How a DataLoader over a split of this dataset asks for a batch."""
+        ranks = self._sampling.rank.world_size
+        if ranks > 1 and not all(isinstance(which, str) for which in wanted):
+            raise UsageError(
+                f"On {ranks} ranks, len(ds) is one rank's share, so a position is ambiguous. "
+                "Index, split or sample ds.indexed(), which covers the whole selection."
+            )
+        return self.indexed().__getitems__(wanted)
 
     def __contains__(self, key: object) -> bool:
         try:
@@ -145,7 +165,7 @@ class CCGR(Resumable):
 
         With a float `dtype`, images are scaled to 0..1.
         """
-        return Batches(self._plan, self._passes, size, Output(device, dtype, threads))
+        return Batches(self._sampling, self._passes, size, BatchMaker(device, dtype, threads))
 
     def identity_batches(
         self,
@@ -158,15 +178,26 @@ class CCGR(Resumable):
     ) -> IdentityBatches:
         """Endless batches of P subjects x K sequences, shared out among the ranks.
 
-        Batch n depends on the seed, n and the selection alone.
+        Batch n of the first stream depends on the seed, n and the selection alone. Each later
+        stream has other batches, unless `set_epoch` pins them.
         """
-        return IdentityBatches(self._plan, P, K, Output(device, dtype, threads))
+        return IdentityBatches(
+            self._sampling, self._identity_streams, P, K, BatchMaker(device, dtype, threads)
+        )
+
+    def indexed(self) -> Indexed:
+        """A plain map-style dataset over the whole selection, for any sampler or framework."""
+        return Indexed(self._sampling)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._identity_streams.pin(epoch)
 
     def download(self) -> None:
         """Fill the cache with the selection, in large reads. A local root needs nothing."""
         self._subset.store.download(self._subset.rows)
 
-    def webdataset(self) -> Any:
+    def webdataset(self) -> "DataPipeline":
         """The same samples as a `webdataset.DataPipeline`, with `__key__` and `__url__` added."""
         from ccgr_data.loading.webdataset import as_pipeline
 
@@ -180,32 +211,32 @@ class CCGR(Resumable):
             )
         return super().state_dict()
 
-    def _settings(self) -> dict[str, Any]:
-        return self._plan.pass_settings("samples")
+    def _settings(self) -> Settings:
+        return self._sampling.pass_settings("samples")
 
     def _steps(self, epoch: int, start: int, position: int) -> Steps:
-        plan, subset, worker = self._plan, self._subset, this_worker()
-        order = plan.order(epoch)[start:]
+        sampling, subset, worker = self._sampling, self._subset, this_worker()
+        order = sampling.order(epoch)[start:]
         places = np.arange(start, start + len(order))
         # In store order, workers take turns at whole runs, so that each run is one read.
         turns = (
             places - start
-            if plan.shuffle
+            if sampling.shuffle
             else pipeline.run_starts(subset.codes[order]).cumsum() - 1
         )
         mine = (turns % worker.world_size == worker.rank) & (places >= position)
         size = 1 if any(MODALITIES[name].may_be_video for name in subset.rows) else 32
-        jobs = pipeline.pass_jobs(subset, order[mine], size, plan.clip_seed(epoch))
-        with closing(pipeline.run(subset, jobs, plan.decoder.samples, default_threads())) as groups:
-            for place, sample in zip(places[mine], chain.from_iterable(groups), strict=True):
-                yield int(place) + 1, plan.decoder.finish(sample)
+        jobs = pipeline.pass_jobs(subset, order[mine], size, sampling.clip_seed(epoch))
+        groups = pipeline.run(subset, jobs, sampling.decoder.samples, default_threads())
+        for place, sample in zip(places[mine], chain.from_iterable(groups), strict=True):
+            yield int(place) + 1, sampling.decoder.finish(sample)
 
 
-def _rgb_size(given: Any) -> tuple[int, int] | None:
+def _rgb_size(given: int | tuple[int, int] | None) -> tuple[int, int] | None:
     if given is None:
         return None
-    is_pair = isinstance(given, tuple | list) and len(given) == 2
+    sides = as_list(given)
     height, width = (
-        whole_number("rgb_size", n, 1, 4096) for n in (given if is_pair else [given] * 2)
+        whole_number("rgb_size", n, 1, 4096) for n in (sides if len(sides) == 2 else [given] * 2)
     )
     return height, width

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 
 from ccgr_data._runtime.threads import stop_if_abandoned
 from ccgr_data.catalog.hashing import Hashes
-from ccgr_data.loading.collation import Batch, Sample, check_frame_size, collate
+from ccgr_data.loading.collation import Batch, Sample, collate
 from ccgr_data.loading.delivery import Delivery
 from ccgr_data.loading.frames import Frames
 from ccgr_data.loading.order import Numbers
+from ccgr_data.loading.padding import padded
 from ccgr_data.loading.subset import Members, Subset
 from ccgr_data.modalities import MODALITIES
 
@@ -46,6 +48,11 @@ class Decoder:
             ]
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
+    def load(self, numbers: Numbers, seeds: Hashes) -> list[Sample]:
+        """Finished samples, read and decoded on the caller's thread."""
+        samples = self.samples(Fetched(numbers, seeds, self.subset.read(numbers)))
+        return [self.finish(sample) for sample in samples]
+
     def finish(self, sample: Sample) -> Sample:
         return self.transform(sample) if self.transform else sample
 
@@ -62,18 +69,8 @@ class Decoder:
             as_declared = getattr(torch, declared.dtype.__name__)
             dtype = delivery.image_dtype if declared.is_image else as_declared
             scale = declared.is_image and dtype != torch.uint8
-            for number, clip in enumerate(clips):
-                if number == 0:
-                    shape = (len(lengths), max(lengths), *clip.shape[1:])
-                    batch[modality] = delivery.empty(shape, dtype)
-                    slots = batch[modality].numpy()
-                check_frame_size(modality, batch["key"][number], clip.shape, shape[1:])
-                if scale:
-                    np.divide(clip, np.float32(255), out=slots[number, : len(clip)])
-                else:
-                    slots[number, : len(clip)] = clip
-                if len(clip) < shape[1]:
-                    slots[number, len(clip) :] = 0
+            groups, empty = (clip[None] for clip in clips), partial(delivery.empty, dtype=dtype)
+            batch[modality] = padded(modality, batch["key"], lengths, groups, empty, scale=scale)
             batch[f"{modality}_length"] = torch.tensor(lengths)
         return batch
 

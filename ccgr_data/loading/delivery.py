@@ -1,7 +1,7 @@
 """The memory that batches are built in, and their way to the device."""
 
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import get_worker_info
@@ -12,11 +12,11 @@ from ccgr_data.loading.memory import Memory
 from ccgr_data.modalities import MODALITIES
 
 
-class Parcel(NamedTuple):
+class SentBatch(NamedTuple):
     """A batch, and the event after which it may be used."""
 
     batch: Batch
-    arrived: Any = None
+    arrived: torch.cuda.Event | None
 
 
 class Delivery:
@@ -47,23 +47,25 @@ class Delivery:
                 return torch.empty(shape, dtype=dtype, pin_memory=True)
         return self._memory.empty(shape, dtype)
 
-    def send(self, batch: Batch) -> Parcel:
+    def send(self, batch: Batch) -> SentBatch:
         """Start the batch on its way. Lengths stay on the CPU, where reading them costs no wait."""
+        if not self._stream and self._device.type == "cpu" and self._dtype == torch.uint8:
+            return SentBatch(batch, None)
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for name, value in batch.items():
                 if isinstance(value, torch.Tensor) and not name.endswith("_length"):
                     batch[name] = self._scaled(name, self._moved(value))
-        return Parcel(batch, self._stream.record_event() if self._stream else None)
+        return SentBatch(batch, self._stream.record_event() if self._stream else None)
 
-    def receive(self, parcel: Parcel) -> Batch:
+    def receive(self, sent: SentBatch) -> Batch:
         """Make the caller's stream wait for the batch, and keep its memory until that is done."""
-        if parcel.arrived:
+        if sent.arrived:
             current = torch.cuda.current_stream(self._device)
-            current.wait_event(parcel.arrived)
-            for value in parcel.batch.values():
+            current.wait_event(sent.arrived)
+            for value in sent.batch.values():
                 if isinstance(value, torch.Tensor) and value.is_cuda:
                     value.record_stream(current)
-        return parcel.batch
+        return sent.batch
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._stream and tensor.is_cpu:

@@ -28,6 +28,7 @@ class Purpose(IntEnum):
     SEQUENCES = 4
     IDENTITY_CLIPS = 5
     DEAL = 6
+    INDEXING = 7
 
 
 def below(seeds: Hashes, bounds: Numbers | int) -> Numbers:

@@ -1,13 +1,19 @@
 """Counting passes over a dataset, so that each one differs, whichever processes make it.
 
 DataLoader workers get copies of the dataset and never tell the parent that a pass began. So the
-count lives in a little shared memory, where each worker notes the passes that it has joined.
+count lives in a little shared memory, with no lock:
+
+1. A process that starts on a pass writes a note: its DataLoader's token and the pass's number. It
+   has a column to itself, and a note is one 64-bit word, so no note is ever half written.
+2. A worker that finds a note with its own token, for a later pass than any that it has noted, joins
+   that pass. Any other process starts the pass after the latest.
+3. A pass's epoch is the pinned one, if there is one. Otherwise it is counted on from the anchor,
+   which says that one pass is a given epoch and starts at a given position.
 """
 
 import os
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +24,18 @@ from ccgr_data.errors import UsageError
 
 _COLUMNS = 256  # the parent, then its workers
 _HISTORY = 4  # passes that may be starting at the same moment
-_NUMBER = 2**32 - 1  # a note is its DataLoader's token above the pass's number
+_NUMBER = 2**32 - 1  # the low half of a note
+_UNPINNED = -1
+
+_LAYOUT = np.dtype(
+    [
+        ("pinned_epoch", np.int64),
+        ("anchor_pass", np.int64),
+        ("anchor_epoch", np.int64),
+        ("anchor_position", np.int64),
+        ("notes", np.int64, (_HISTORY, _COLUMNS)),
+    ]
+)
 
 
 @dataclass
@@ -33,23 +50,25 @@ class Cursor:
 
 
 class Passes:
-    """Passes are numbered from 1. Epochs follow them from an anchor, unless one is pinned."""
+    """Passes are numbered from 1. With no pin of their own, they follow that of `parent`."""
 
-    def __init__(self) -> None:
-        self._memory = torch.zeros(1 + _HISTORY, _COLUMNS, dtype=torch.int64)
+    def __init__(self, parent: "Passes | None" = None) -> None:
+        self._parent = parent
+        self._memory = torch.zeros(_LAYOUT.itemsize, dtype=torch.uint8)
         self._owner = 0
         #: The latest pass of this process.
         self.begun: Cursor | None = None
-        self._settings()[:] = (-1, 1, 0, 0)
-        _everywhere.add(self)
+        self.pin(_UNPINNED)
+        self.anchor(1, 0, 0)
+        self._register()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self._take_ownership()
         return self.__dict__
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
-        _everywhere.add(self)
+        self._register()
 
     def begin(self) -> Cursor:
         """Start a pass, or join the one that another worker of this DataLoader has started."""
@@ -62,7 +81,7 @@ class Passes:
         numbers = notes & _NUMBER
         latest = int(numbers.max())
         # Older passes are over, and their notes may be partly overwritten.
-        recent = numbers >= max(latest + 1 - _HISTORY, self._settings()[1])
+        recent = numbers >= max(latest + 1 - _HISTORY, self._get("anchor_pass"))
         ours = np.where(recent & (notes >> 32 == token), numbers, 0)
         number = int(ours.max()) if worker and ours.max() > ours[:, column].max() else latest + 1
         self._notes()[number % _HISTORY, column] = token << 32 | number
@@ -74,57 +93,73 @@ class Passes:
 
     def current_epoch(self) -> int:
         """The epoch of the latest pass, or of the first to come."""
-        return self._cursor(max(self._latest(), int(self._settings()[1]))).epoch
+        return self._cursor(max(self._latest(), self._get("anchor_pass"))).epoch
 
     def workers_ahead_of(self, cursor: Cursor | None) -> bool:
         """Whether the latest pass is being made by workers, whose progress cannot be seen here."""
         theirs = (self._notes()[:, 1:] & _NUMBER).max()
         mine = cursor.number + 1 if cursor else 0
-        return bool(theirs == self._latest() and theirs >= max(mine, self._settings()[1]))
+        return bool(theirs == self._latest() and theirs >= max(mine, self._get("anchor_pass")))
 
     def pin(self, epoch: int) -> None:
-        self._settings()[0] = epoch
+        self._shared()["pinned_epoch"] = epoch
 
     def anchor(self, number: int, epoch: int, position: int) -> None:
         """Make the numbered pass this epoch, from this position. Later ones follow on, whole."""
-        self._settings()[1:] = (number, epoch, position)
+        shared = self._shared()
+        shared["anchor_pass"] = number
+        shared["anchor_epoch"] = epoch
+        shared["anchor_position"] = position
 
     def resume(self, epoch: int, position: int) -> None:
         """Make the next pass carry on from here. Part-way through an epoch, this outranks a pin."""
         self.anchor(self._latest() + 1, epoch, position)
         self.begun = None
-        if position and self._settings()[0] >= 0:
+        if position and self._pinned() not in (_UNPINNED, epoch):
             self.pin(epoch)
 
+    def _pinned(self) -> int:
+        own = self._get("pinned_epoch")
+        return self._parent._pinned() if self._parent and own == _UNPINNED else own
+
     def _cursor(self, number: int) -> Cursor:
-        pinned, anchor, anchor_epoch, position = self._settings().tolist()
-        epoch = pinned if pinned >= 0 else max(0, anchor_epoch + number - anchor)
-        start = position if (number, epoch) == (anchor, anchor_epoch) else 0
+        anchor_pass, anchor_epoch = self._get("anchor_pass"), self._get("anchor_epoch")
+        if (epoch := self._pinned()) == _UNPINNED:
+            epoch = max(0, anchor_epoch + number - anchor_pass)
+        anchored = (number, epoch) == (anchor_pass, anchor_epoch)
+        start = self._get("anchor_position") if anchored else 0
         return Cursor(number, epoch, start, start)
 
     def _latest(self) -> int:
         return int((self._notes() & _NUMBER).max())
 
-    def _settings(self) -> NDArray[np.int64]:
-        self._take_ownership()
-        return self._memory.numpy()[0, :4]
+    def _get(self, field: str) -> int:
+        return int(self._shared()[field])
 
     def _notes(self) -> NDArray[np.int64]:
+        return self._shared()["notes"]
+
+    def _shared(self) -> np.void:
         self._take_ownership()
-        return self._memory.numpy()[1:]
+        return self._memory.numpy().view(_LAYOUT)[0]
 
     def _take_ownership(self) -> None:
         """Share with this process's workers only: a rank that inherits the dataset counts alone."""
         if (self._owner != os.getpid() or not self._memory.is_shared()) and not get_worker_info():
             self._memory, self._owner = self._memory.clone().share_memory_(), os.getpid()
 
+    def _register(self) -> None:
+        _everywhere.add(weakref.ref(self, _everywhere.discard))
 
-_everywhere: "weakref.WeakSet[Passes]" = weakref.WeakSet()
+
+# Not a WeakSet, whose callback is Python code, inside which Python would drop a Ctrl-C.
+_everywhere: "set[weakref.ref[Passes]]" = set()
 
 
 def _before_fork() -> None:
-    for passes in list(_everywhere):
-        passes._take_ownership()
+    for reference in _everywhere.copy():
+        if passes := reference():
+            passes._take_ownership()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,7 +1,7 @@
 """The one pipeline under every way of loading: fetch, then decode, on threads and in order."""
 
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -85,7 +85,7 @@ def pass_jobs(subset: Subset, numbers: Numbers, size: int, seed: Hashes) -> Iter
 
 def run(
     subset: Subset, jobs: Iterable[Job], decode: Callable[[Fetched], T], threads: int
-) -> Generator[T, None, None]:
+) -> Iterator[T]:
     """Work on `threads` threads at a time; a few more may wait on the network."""
     spare = 0 if subset.store.location.folder else _JOBS_IN_FLIGHT
     return read_ahead(lambda job: decode(job.fetch()), jobs, threads, threads + spare + 1, spare)

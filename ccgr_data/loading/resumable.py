@@ -1,7 +1,7 @@
 """What the dataset and both batch streams share: passes that can be saved and resumed."""
 
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,26 +10,32 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.passes import Cursor, Passes
+from ccgr_data.loading.sampling import Sampling, Settings
 
 STATE_VERSION = 1
 
 Item = dict[str, Any]
 #: A pass's items, each with the position that follows it.
-Steps = Generator[tuple[int, Item], None, None]
+Steps = Iterator[tuple[int, Item]]
 
 
 class Resumable(IterableDataset[Item]):
     """An item is a function of the settings, the epoch and its position: those are the state."""
 
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
+    def __init__(self, sampling: Sampling, passes: Passes) -> None:
+        self._sampling, self._passes = sampling, passes
         self._cursor: Cursor | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        self._sampling.refuse_second_sharing()  # a spawned worker could not tell
+        return vars(self)
 
     def __iter__(self) -> Iterator[Item]:
         return _Pass(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Pin the order and the clips of later passes. Without this call, each pass differs."""
+        self._sampling.refuse_second_sharing()  # Accelerate calls this first, and on every rank
         self._passes.pin(whole_number("epoch", epoch, 0, 2**31))
 
     def state_dict(self) -> dict[str, Any]:
@@ -66,19 +72,23 @@ class Resumable(IterableDataset[Item]):
             self._passes.resume(epoch, position)
 
     @abstractmethod
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Settings:
         """All that decides the items, as plain values."""
 
     @abstractmethod
     def _steps(self, epoch: int, start: int, position: int) -> Steps:
-        """This worker's items from `position` on, in a pass that began at `start`."""
+        """This worker's items from `position` on, in a pass that began at `start`.
+
+        It must not yield inside `with` or `try`: leaving a loop would run that block's end as a
+        finalizer, where Python drops a Ctrl-C.
+        """
 
 
 class _Pass:
     """The iterator. StatefulDataLoader saves its state too, one for each worker.
 
     Unlike the stream's, that state stays at the end of a finished pass, because StatefulDataLoader
-    starts the next pass itself. Dropping the iterator stops its threads.
+    starts the next pass itself. Dropping the iterator ends its threads.
     """
 
     def __init__(self, stream: Resumable) -> None:
@@ -112,6 +122,7 @@ class _Pass:
 
     @cached_property
     def _cursor(self) -> Cursor:
+        self._stream._sampling.refuse_second_sharing()
         self._stream._cursor = cursor = self._stream._passes.begin()
         return cursor
 

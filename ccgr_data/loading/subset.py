@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -26,6 +26,13 @@ Members = dict[str, list[Member]]
 UNKNOWN_AGE = -1
 UNKNOWN_GENDER = "unknown"
 _NOBODY = Person()
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:16]
 
 
 class Subset:
@@ -72,6 +79,9 @@ class Subset:
             for name in self.rows
         }
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "table"}
+
     def __len__(self) -> int:
         return len(self.codes)
 
@@ -117,7 +127,8 @@ class Subset:
             "view": [VIEWS[view].name for view in views],
         } | self._people(subjects)
 
-    def table(self) -> Any:
+    @cached_property
+    def table(self) -> pa.Table:
         """`about` every row, with each modality's length, built without a Python loop."""
         subject, walk, view = key_columns(self.codes).values()
         walk, view = walk.dictionary_decode(), view.dictionary_decode()
@@ -142,10 +153,18 @@ class Subset:
     @cached_property
     def fingerprint(self) -> str:
         """Names the selected data, wherever it is kept and whatever else the store holds."""
-        digest = hashlib.sha256(self.codes.tobytes())
-        for modality in sorted(self.rows):
-            digest.update(self.rows[modality]["checksum"].tobytes())
-        return f"{len(self):,} sequences with digest {digest.hexdigest()[:16]}"
+        checksums = (self.rows[modality]["checksum"].tobytes() for modality in sorted(self.rows))
+        return f"{len(self):,} sequences with digest {_digest([self.codes.tobytes(), *checksums])}"
+
+    def lengths_digest(self) -> str:
+        """Names the keys and lengths alone, so it is the same under any codec. Runs store it."""
+        return _digest(self._lines_of_lengths())
+
+    def _lines_of_lengths(self) -> Iterator[bytes]:
+        columns = ["key", *(f"{modality}_length" for modality in sorted(self.rows))]
+        for rows in self.table.select(columns).to_batches(65_536):
+            lines = pc.binary_join_element_wise(*(c.cast(pa.string()) for c in rows.columns), " ")
+            yield "\n".join([*lines.to_pylist(), ""]).encode()
 
     def _unequal(self) -> NDArray[np.bool_]:
         """Which sequences differ in length between modalities."""

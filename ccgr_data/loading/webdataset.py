@@ -1,7 +1,6 @@
 """A selection as a webdataset pipeline, for code that composes those."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import webdataset as wds
 
@@ -11,6 +10,10 @@ from ccgr_data.loading.subset import Subset
 
 class _Pipeline(wds.DataPipeline, wds.FluidInterface):  # type: ignore[misc]
     """Has `.map`, `.shuffle`, `.to_tuple`, `.batched` and the rest, as `wds.WebDataset` does."""
+
+    def decode(self, *handlers: object, **options: object) -> wds.DataPipeline:
+        """Samples are decoded already, so this only applies to bytes that a later stage added."""
+        return super().decode(*handlers, **{**options, "partial": True})
 
 
 class _AddNames:
@@ -27,7 +30,7 @@ class _AddNames:
             yield sample
 
 
-def as_pipeline(samples: Iterable[Sample], subset: Subset) -> Any:
+def as_pipeline(samples: Iterable[Sample], subset: Subset) -> wds.DataPipeline:
     """Its source is the indexed reader, so it still fetches only the selected bytes."""
     shards = subset.store.shards[next(iter(subset.rows))]
     urls = {subject: f"{subset.store.location}/{shard.path}" for subject, shard in shards.items()}

@@ -1,5 +1,6 @@
 """Comparing what loaders give."""
 
+import threading
 import zlib
 from itertools import islice
 
@@ -18,6 +19,15 @@ def digests(items):
 
 def take(stream, count):
     return digests(islice(stream, count))
+
+
+def threads_end():
+    """Whether the library's threads all end, given time to."""
+    for _ in range(2):  # one may be starting another
+        for thread in threading.enumerate():
+            if thread.name == "ccgr" and thread.is_alive():
+                thread.join(30)
+    return not any(thread.name == "ccgr" for thread in threading.enumerate())
 
 
 def keys(samples):

@@ -1,5 +1,3 @@
-import signal
-import threading
 from collections import Counter
 from itertools import islice
 
@@ -130,21 +128,48 @@ def test_a_transform_runs_on_each_sample(root):
     assert digest(CCGR(root, transform=invert)[0]) == digests(CCGR(root, transform=invert))[0]
 
 
-def test_leaving_early_or_ctrl_c_leaves_no_threads(root, request):
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
-    before = set(threading.enumerate())
-    ds = CCGR(root, frames=2)
-    for stream in (ds, ds.batches(2), ds.identity_batches(2, 2)):
-        for _ in stream:
-            assert set(threading.enumerate()) > before
-            break
-        assert set(threading.enumerate()) <= before
-    threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        for _ in ds.identity_batches(2, 2):
-            pass
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("ccgr")]
+def test_each_new_identity_stream_differs_until_set_epoch_pins_it(root):
+    def new(ds, workers=0):
+        return take(DataLoader(ds.identity_batches(2, 2), None, num_workers=workers), 3)
+
+    ds = CCGR(root, frames=3)
+    loader = DataLoader(ds.identity_batches(2, 2), None, num_workers=1)
+    seen = [take(loader, 3), take(loader, 3), new(ds), new(ds, 2)]
+    assert seen[0] == new(CCGR(root, frames=3))
+    assert len(set(map(str, seen))) == 4
+    made_earlier = ds.identity_batches(2, 2)
+    ds.set_epoch(5)
+    assert new(ds) == new(ds, 2) == take(made_earlier, 3) not in seen
+    ds.set_epoch(0)
+    assert new(ds) == seen[0]
+
+
+def test_the_stream_after_a_resumed_one_is_that_of_the_unbroken_run(root):
+    unbroken, resumed = CCGR(root, frames=3), CCGR(root, frames=3)
+    streams = [unbroken.identity_batches(2, 2) for _ in range(4)]
+    resumed.identity_batches(2, 2).load_state_dict(streams[2].state_dict())
+    assert take(resumed.identity_batches(2, 2), 2) == take(streams[3], 2)
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.bfloat16, torch.Tensor.numpy, torch.Tensor.bool])
+def test_a_transforms_own_fields_are_padded_like_the_frames(root, kind):
+    def add(sample):
+        area = kind(sample["silhouette"][:, 0, :2] | 1)
+        return sample | {"area": area, "more": {"area": area}, "steps": area[1:]}
+
+    batch = next(iter(CCGR(root, transform=add).batches(9)))
+    real = torch.arange(batch["area"].shape[1]) < batch["silhouette_length"][:, None]
+    wanted = torch.as_tensor(kind((batch["silhouette"][:, :, 0, :2] | 1) * real[..., None]))
+    assert not real.all()
+    assert all(torch.equal(area, wanted) for area in (batch["area"], batch["more"]["area"]))
+    assert torch.equal(batch["steps_length"], batch["silhouette_length"] - 1)
+    with pytest.raises(UsageError, match="got area as a list of"):
+        list(CCGR(root, transform=lambda s: s | {"area": [0] * len(s["silhouette"])}).batches(9))
+
+
+def test_a_transform_that_raises_stop_iteration_does_not_end_the_pass(root):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(CCGR(root, transform=lambda _: next(iter(()))).batches(9))
 
 
 @pytest.mark.parametrize(

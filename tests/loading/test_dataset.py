@@ -190,6 +190,7 @@ def test_the_webdataset_pipeline_gives_the_same_samples(root):
     assert isinstance(pipeline, wds.DataPipeline)
     assert digests(pipeline) == digests(CCGR(root, **arguments))
     names = DataLoader(CCGR(root).webdataset().to_tuple("__key__"), None, num_workers=2)
+    assert digests(CCGR(root).webdataset().decode("rgb")) == digests(CCGR(root))
     assert sorted(name for [name] in names) == sorted(TRAIN_KEYS)
 
 

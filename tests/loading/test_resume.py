@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from itertools import islice
@@ -109,6 +110,15 @@ def test_a_state_outranks_an_earlier_set_epoch(root):
     resumed.set_epoch(5)
     resumed.load_state_dict(first.state_dict())
     assert digests(resumed) == digests(CCGR(root, **SMALL))[3:]
+
+
+def test_the_digest_of_lengths_is_the_one_that_runs_have_stored(root):
+    lines = "".join(f"{key} {len(trees.array_for(key, 'pose'))}\n" for key in trees.TRAIN_KEYS)
+    stored = hashlib.sha256(lines.encode()).hexdigest()[:16]
+    assert CCGR(root, modality="pose")._subset.lengths_digest() == stored
+    orders = (["pose", "parsing"], ["parsing", "pose"])
+    [both] = {CCGR(root, modality=names)._subset.lengths_digest() for names in orders}
+    assert both != stored
 
 
 def test_the_datasets_state_does_not_pass_for_its_streams(root):

@@ -16,7 +16,7 @@ from ccgr_data import CCGR, DataError
 from ccgr_data.store import Location, Store, remote
 from ccgr_data.verify import verify
 from tests import processes, servers, trees
-from tests.loading.checks import digests, take
+from tests.loading.checks import digests, take, threads_end
 
 
 @pytest.fixture
@@ -122,10 +122,9 @@ def test_leaving_during_a_stall_leaves_no_threads(open_s3, proxy):
     remote.patience.longest = 600
     ds = open_s3()
     ds[0]
-    before = set(threading.enumerate())
     proxy.fault = lambda request: None if request.path.endswith("0001.tar") else "stall"
     assert next(iter(ds.batches(20)))["key"] == trees.KEYS[:20]
-    assert set(threading.enumerate()) <= before
+    assert threads_end()
 
 
 def test_read_ahead_is_bounded(open_s3, proxy):

@@ -1,17 +1,22 @@
 """A dataset's settings, and how its work is shared among ranks, workers and threads."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 from torch.utils.data import get_worker_info
 
 from ccgr_data._runtime.cores import cores
+from ccgr_data._runtime.private import called_by_accelerate
 from ccgr_data._runtime.ranks import Rank, current_rank
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.order import Numbers, Purpose, pass_length, pass_order
+from ccgr_data.loading.subset import Subset
+
+#: What decides the items of a stream, as plain values.
+Settings = dict[str, str | int | None]
 
 # More would only queue for the interpreter's lock.
 _MOST_THREADS = 4
@@ -37,7 +42,9 @@ def default_threads() -> int:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Sampling:
+    """Which sequences and clips a dataset gives to this rank."""
+
     decoder: Decoder
     shuffle: bool
     seed: int
@@ -45,8 +52,16 @@ class Plan:
     #: The rank of the process that pickled this. A spawned worker has no process group to ask.
     inherited: Rank | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"inherited": self.rank}
+
+    @property
+    def subset(self) -> Subset:
+        return self.decoder.subset
+
+    @cached_property
+    def indexing_seed(self) -> Hashes:
+        return mix(self.seed, Purpose.INDEXING)
 
     @property
     def rank(self) -> Rank:
@@ -55,18 +70,32 @@ class Plan:
             found = self.inherited
         return self.given or found
 
+    def refuse_second_sharing(self) -> None:
+        """Accelerate would share out this rank's share again, and most sequences would be lost."""
+        if self.rank.world_size > 1 and called_by_accelerate() and current_rank().world_size > 1:
+            raise UsageError(
+                "This stream gives each rank its own share, and Accelerate's prepare() would share "
+                "that out again. Leave the stream out of prepare():\n"
+                "    batches = ds.batches(16, device=accelerator.device)  # or identity_batches\n"
+                "or let Accelerate do the sharing:\n"
+                "    loader = accelerator.prepare(DataLoader(ds.indexed(), 16, collate_fn=collate))"
+            )
+
     def order(self, epoch: int) -> Numbers:
-        return pass_order(self.decoder.subset.codes, self.rank, self.shuffle, self.seed, epoch)
+        return pass_order(self.subset.codes, self.rank, self.shuffle, self.seed, epoch)
 
     def length(self) -> int:
-        return pass_length(len(self.decoder.subset), self.rank, self.shuffle)
+        return pass_length(len(self.subset), self.rank, self.shuffle)
 
     def clip_seed(self, epoch: int) -> Hashes:
         return mix(self.seed, Purpose.CLIPS, epoch)
 
-    def settings(self, stream: str) -> dict[str, Any]:
+    def settings(self, stream: str) -> Settings:
         """What decides the items of any stream."""
-        subset, frames = self.decoder.subset, self.decoder.frames
+        subset, frames = self.subset, self.decoder.frames
+        clips = (
+            f"{frames.count}, ordered={frames.ordered}, slack={frames.slack}" if frames else None
+        )
         return {
             "stream": stream,
             "modality": ",".join(sorted(subset.rows)),
@@ -75,9 +104,9 @@ class Plan:
                 for name, values in subset.selection.filters.items()
             },
             "data": subset.fingerprint,
-            "frames": frames and f"{frames.count}, ordered={frames.ordered}, slack={frames.slack}",
+            "frames": clips,
             "seed": self.seed,
         }
 
-    def pass_settings(self, stream: str) -> dict[str, Any]:
+    def pass_settings(self, stream: str) -> Settings:
         return self.settings(stream) | {"shuffle": self.shuffle, "world_size": self.rank.world_size}
