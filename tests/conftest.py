@@ -88,6 +88,6 @@ def s3_root(s3_server, tree):
 @pytest.fixture
 def proxy(s3_server, monkeypatch):
     """Stands before the S3 server, to count requests and inject faults."""
-    monkeypatch.setattr(remote, "patience", remote.Patience(attempts=5, pause=0.002, silence=0.5))
+    monkeypatch.setattr(remote, "retries", remote.RetryPolicy(attempts=5, pause=0.002, silence=0.5))
     with servers.Proxy(s3_server) as running:
         yield running

@@ -36,7 +36,7 @@ def free_port():
 
 
 @contextmanager
-def s3_server(folder):
+def s3_server(folder, region=""):
     """MinIO if it is on PATH, and moto's server otherwise. Yields the endpoint."""
     import s3fs
 
@@ -51,6 +51,7 @@ def s3_server(folder):
     settings = {
         "MINIO_ROOT_USER": ENVIRONMENT["AWS_ACCESS_KEY_ID"],
         "MINIO_ROOT_PASSWORD": ENVIRONMENT["AWS_SECRET_ACCESS_KEY"],
+        "MINIO_SITE_REGION": region,
         "MINIO_UPDATE": "off",
         "MINIO_BROWSER": "off",
     }
@@ -61,7 +62,8 @@ def s3_server(folder):
                 with suppress(OSError), urlopen(endpoint + health, timeout=5):
                     break
                 time.sleep(0.1)
-            s3fs.S3FileSystem(endpoint_url=endpoint).mkdir(BUCKET)
+            client = {"region_name": region} if region else {}
+            s3fs.S3FileSystem(endpoint_url=endpoint, client_kwargs=client).mkdir(BUCKET)
             yield endpoint
         finally:
             server.kill()

@@ -24,6 +24,7 @@ class Filters(TypedDict, total=False):
     views: Annotated[Names | None, "Such as L1-090,overhead."]
     layers: Annotated[int | Iterable[int] | None, "From 1 to 5."]
     angles: Annotated[float | Iterable[float] | None, "Such as 0,22.5,90."]
+    keys: Annotated[Names | None, "Single sequences, such as 0001/BG/L1-090."]
 
 
 #: Each filter's help, by its name.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, walks_of
-from ccgr_data.catalog.keys import Codes, unpack
+from ccgr_data.catalog.keys import Codes, format_key, parse_key, unpack
 from ccgr_data.catalog.names import Record, choose, unknown
 from ccgr_data.catalog.presets import DRAWS, preset_mask, preset_name
 from ccgr_data.catalog.subjects import (
@@ -39,6 +39,8 @@ _ANGLES = {
 
 def as_list(value: object) -> list[Any]:
     """One value works where a list does."""
+    if hasattr(value, "to_pylist"):  # a column of a table
+        value = value.to_pylist()
     if hasattr(value, "tolist"):  # arrays and tensors
         value = value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str | Record):
@@ -102,6 +104,9 @@ class _Parsers:
             raise UsageError(f"Unknown angle {given!r}. Choose from: {angles}.")
         return [_ANGLES[str(given)]]
 
+    def keys(self, given: object) -> list[str]:
+        return [format_key(parse_key(str(given)))]
+
 
 class Selection:
     """Filters combined with AND, checked and put in canonical form.
@@ -134,6 +139,8 @@ class Selection:
             before = np.count_nonzero(keep)
             if name == "preset":
                 keep &= preset_mask(values[0], codes, stored() if values[0] in DRAWS else codes)
+            elif name == "keys":
+                keep &= np.isin(codes, list(map(parse_key, values)))
             elif name in ("covariates", "containing", "excluding"):
                 keep &= np.array(_walks_passing(name, set(values)))[walks]
             elif name in ("views", "layers", "angles"):

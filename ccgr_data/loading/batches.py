@@ -25,6 +25,10 @@ MAX_BATCH = 2**16
 _EPOCHS_A_STREAM = 2**32
 
 
+def _size(sent: SentBatch) -> int:
+    return sum(value.nbytes for value in sent.batch.values() if isinstance(value, torch.Tensor))
+
+
 class BatchMaker:
     """Turns jobs into batches of a dtype, on a device."""
 
@@ -40,8 +44,8 @@ class BatchMaker:
         def decode(fetched: Fetched) -> SentBatch:
             return delivery.send(sampling.decoder.batch(fetched, delivery))
 
-        threads = self._threads or default_threads()
-        return map(delivery.receive, pipeline.run(sampling.subset, jobs, decode, threads))
+        threads = self._threads or default_threads(sampling.subset)
+        return map(delivery.receive, pipeline.run(jobs, decode, threads, _size))
 
 
 class Batches(Resumable):

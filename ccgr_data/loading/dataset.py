@@ -29,6 +29,7 @@ from ccgr_data.loading.sampling import Sampling, Settings, default_threads, give
 from ccgr_data.loading.subset import Subset
 from ccgr_data.modalities import MODALITIES, modality_named
 from ccgr_data.roots import Root, open_store
+from ccgr_data.store.download import download
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -90,6 +91,11 @@ class CCGR(Resumable):
     @property
     def synthetic(self) -> bool:
         return self._subset.store.synthetic
+
+    @property
+    def mini(self) -> bool:
+        """Whether the store is CCGR-Mini."""
+        return self._subset.store.mini
 
     @property
     def subjects(self) -> tuple[int, ...]:
@@ -195,7 +201,7 @@ class CCGR(Resumable):
 
     def download(self) -> None:
         """Fill the cache with the selection, in large reads. A local root needs nothing."""
-        self._subset.store.download(self._subset.rows)
+        download(self._subset.store, self._subset.rows)
 
     def webdataset(self) -> "DataPipeline":
         """The same samples as a `webdataset.DataPipeline`, with `__key__` and `__url__` added."""
@@ -225,9 +231,13 @@ class CCGR(Resumable):
             else pipeline.run_starts(subset.codes[order]).cumsum() - 1
         )
         mine = (turns % worker.world_size == worker.rank) & (places >= position)
-        size = 1 if any(MODALITIES[name].may_be_video for name in subset.rows) else 32
+        # Beyond a few threads, the caller's own work on each sample sets the pace.
+        video = any(MODALITIES[name].may_be_video for name in subset.rows)
+        size, threads = (
+            (1, default_threads(subset)) if video else (32, min(default_threads(subset), 4))
+        )
         jobs = pipeline.pass_jobs(subset, order[mine], size, sampling.clip_seed(epoch))
-        groups = pipeline.run(subset, jobs, sampling.decoder.samples, default_threads())
+        groups = pipeline.run(jobs, sampling.decoder.samples, threads)
         for place, sample in zip(places[mine], chain.from_iterable(groups), strict=True):
             yield int(place) + 1, sampling.decoder.finish(sample)
 

@@ -1,15 +1,15 @@
 """From checked members to samples and batches: decode, pick frames, crop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ccgr_data._runtime.threads import stop_if_abandoned
 from ccgr_data.catalog.hashing import Hashes
 from ccgr_data.loading.collation import Batch, Sample, collate
 from ccgr_data.loading.delivery import Delivery
@@ -18,8 +18,9 @@ from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.padding import padded
 from ccgr_data.loading.subset import Members, Subset
 from ccgr_data.modalities import MODALITIES
-
-Array = NDArray[Any]
+from ccgr_data.modalities.base import Array
+from ccgr_data.store.codecs import Member
+from ccgr_data.store.index import Rows
 
 
 class Fetched(NamedTuple):
@@ -40,11 +41,13 @@ class Decoder:
 
     def samples(self, fetched: Fetched) -> list[Sample]:
         """Samples, before the transform."""
-        columns = self.subset.about(fetched.numbers)
-        for modality, _, clips in self._clips(fetched):
-            kind = MODALITIES[modality].dtype
+        columns: dict[str, Sequence[object]] = {**self.subset.about(fetched.numbers)}
+        for modality, lengths, groups in self._clips(fetched):
+            dtype = MODALITIES[modality].dtype
+            # Copies, so that a sample that is kept does not keep its whole group.
             columns[modality] = [
-                torch.from_numpy(np.require(clip, kind, ["C", "W"])) for clip in clips
+                torch.from_numpy(clip[:length].astype(dtype, order="C"))
+                for clip, length in zip(chain.from_iterable(groups), lengths, strict=True)
             ]
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -64,33 +67,31 @@ class Decoder:
             name: values if isinstance(values[0], str) else torch.from_numpy(np.array(values))
             for name, values in self.subset.about(fetched.numbers).items()
         }
-        for modality, lengths, clips in self._clips(fetched):
+        for modality, lengths, groups in self._clips(fetched):
             declared = MODALITIES[modality]
             as_declared = getattr(torch, declared.dtype.__name__)
             dtype = delivery.image_dtype if declared.is_image else as_declared
             scale = declared.is_image and dtype != torch.uint8
-            groups, empty = (clip[None] for clip in clips), partial(delivery.empty, dtype=dtype)
+            empty = partial(delivery.empty, dtype=dtype)
             batch[modality] = padded(modality, batch["key"], lengths, groups, empty, scale=scale)
-            batch[f"{modality}_length"] = torch.tensor(lengths)
+            batch[f"{modality}_length"] = torch.from_numpy(np.array(lengths, np.int64))
         return batch
 
     def _clips(self, fetched: Fetched) -> Iterator[tuple[str, list[int], Iterator[Array]]]:
-        """For each modality, the clips' lengths and the clips, which are decoded one at a time."""
-        stored = {name: rows["frames"][fetched.numbers] for name, rows in self.subset.rows.items()}
-        shortest = np.min(list(stored.values()), axis=0)
-        common = self.frames.pick(fetched.seeds, shortest) if self.frames else None
-        for modality, lengths in stored.items():
-            picks = common
-            if picks and (lengths != shortest).any():  # the same moments, on a longer timeline
-                picks = [
-                    (2 * pick + 1) * length // (2 * short)
-                    for pick, length, short in zip(picks, lengths, shortest, strict=True)
-                ]
-            clips = self._decode(modality, fetched, lengths.tolist(), picks)
-            yield modality, list(map(len, picks)) if picks else lengths.tolist(), clips
+        """For each modality, the clips' lengths, and the clips in groups as `padded` takes them."""
+        stored = {name: rows[fetched.numbers] for name, rows in self.subset.rows.items()}
+        shortest = reduce(np.minimum, (rows["frames"] for rows in stored.values()))
+        common, counts = self.frames.pick(fetched.seeds, shortest) if self.frames else (None, None)
+        for modality, rows in stored.items():
+            picks, lengths = common, rows["frames"]
+            if picks is not None and len(stored) > 1 and (lengths != shortest).any():
+                # The same moments, on a longer timeline.
+                picks = (2 * picks + 1) * lengths[:, None] // (2 * shortest[:, None])
+            groups = self._decode(modality, rows, fetched.members[modality], picks)
+            yield modality, counts or lengths.tolist(), groups
 
     def _decode(
-        self, modality: str, fetched: Fetched, lengths: list[int], picks: list[Numbers] | None
+        self, modality: str, rows: Rows, members: list[Member], picks: NDArray[np.intp] | None
     ) -> Iterator[Array]:
         declared = MODALITIES[modality]
 
@@ -98,12 +99,7 @@ class Decoder:
             frames = declared.as_loaded(stored)
             return declared.crop(frames) if self.crop else frames
 
-        codes = self.subset.codes[fetched.numbers].tolist()
-        for number, member in enumerate(fetched.members[modality]):
-            pick = picks[number] if picks else None
-            clip = self.subset.store.decode(
-                modality, codes[number], lengths[number], member, pick, view
-            )
-            if declared.may_be_video:
-                stop_if_abandoned()  # a batch of video takes seconds
-            yield declared.resize(clip, self.rgb_size) if self.rgb_size else clip
+        groups = self.subset.store.decode_many(modality, rows, members, picks, view)
+        if (size := self.rgb_size) and declared.may_be_video:
+            return (declared.resize(clip, size)[None] for clip in chain.from_iterable(groups))
+        return groups

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
@@ -38,8 +39,11 @@ class Frames:
         if self.slack and not self.ordered:
             raise UsageError(f"slack={self.slack} only applies with ordered=True.")
 
-    def pick(self, seeds: Hashes, lengths: Numbers) -> list[Numbers]:
-        """Each sequence's frame numbers, which depend on its own seed and length alone."""
+    def pick(self, seeds: Hashes, lengths: Numbers) -> tuple[NDArray[np.intp], list[int]]:
+        """A row of frame numbers for each sequence, padded with 0, and how many each row has.
+
+        They depend on the sequence's own seed and length alone.
+        """
         low, high = self.count if isinstance(self.count, tuple) else (self.count, self.count)
         counts = np.full(len(seeds), low)
         if high > low:
@@ -53,4 +57,6 @@ class Frames:
             kept = draw(mix(seeds, 1), windows, counts)
             kept[np.arange(kept.shape[1]) >= counts[:, None]] = 2 * MAX_FRAMES  # sorts last
             picks = (starts[:, None] + np.sort(kept, axis=1)) % lengths[:, None]
-        return [row[:count] for row, count in zip(picks, counts.tolist(), strict=True)]
+        if high > low:
+            picks[np.arange(picks.shape[1]) >= counts[:, None]] = 0
+        return picks.astype(np.intp, copy=False), counts.tolist()

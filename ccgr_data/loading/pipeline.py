@@ -17,8 +17,9 @@ from ccgr_data.loading.subset import Members, Subset
 
 T = TypeVar("T")
 
-# Jobs whose requests are on the network while others decode.
+# Jobs whose reads are under way while others decode.
 _JOBS_IN_FLIGHT = 4
+_BYTES_AHEAD = 2**30
 _COVARIATE_OF_WALK = np.array([[c.name for c in COVARIATES].index(w.covariate) for w in WALKS])
 
 
@@ -84,8 +85,19 @@ def pass_jobs(subset: Subset, numbers: Numbers, size: int, seed: Hashes) -> Iter
 
 
 def run(
-    subset: Subset, jobs: Iterable[Job], decode: Callable[[Fetched], T], threads: int
+    jobs: Iterable[Job],
+    decode: Callable[[Fetched], T],
+    threads: int,
+    size: Callable[[T], int] = lambda _: 0,
 ) -> Iterator[T]:
-    """Work on `threads` threads at a time; a few more may wait on the network."""
-    spare = 0 if subset.store.location.folder else _JOBS_IN_FLIGHT
-    return read_ahead(lambda job: decode(job.fetch()), jobs, threads, threads + spare + 1, spare)
+    """Work on `threads` threads at a time; a few more may wait on a disk or the network.
+
+    Results of a large `size` in bytes, such as whole videos, are made fewer at a time.
+    """
+    most = threads + _JOBS_IN_FLIGHT + 1
+    results = read_ahead(
+        lambda job: decode(job.fetch()), jobs, threads, _JOBS_IN_FLIGHT, _JOBS_IN_FLIGHT
+    )
+    for result in results:
+        results.ahead = min(most, max(_JOBS_IN_FLIGHT, _BYTES_AHEAD // (size(result) or 1)))
+        yield result

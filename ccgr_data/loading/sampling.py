@@ -14,12 +14,14 @@ from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.order import Numbers, Purpose, pass_length, pass_order
 from ccgr_data.loading.subset import Subset
+from ccgr_data.modalities import MODALITIES
 
 #: What decides the items of a stream, as plain values.
 Settings = dict[str, str | int | None]
 
-# More would only queue for the interpreter's lock.
-_MOST_THREADS = 4
+# More would only queue for the GIL.
+_MOST_THREADS = 12
+_MOST_THREADS_WITHOUT_IMAGES = 4
 
 
 def given_rank(rank: int | None, world_size: int | None) -> Rank | None:
@@ -37,8 +39,10 @@ def this_worker() -> Rank:
     return Rank(worker.id, worker.num_workers) if worker else Rank(0, 1)
 
 
-def default_threads() -> int:
-    return max(1, min(cores() // this_worker().world_size, _MOST_THREADS))
+def default_threads(subset: Subset) -> int:
+    has_images = any(MODALITIES[name].is_image for name in subset.rows)
+    most = _MOST_THREADS if has_images else _MOST_THREADS_WITHOUT_IMAGES
+    return max(1, min(cores() // this_worker().world_size, most))
 
 
 @dataclass(frozen=True)

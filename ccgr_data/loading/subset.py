@@ -3,8 +3,7 @@
 import hashlib
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +16,15 @@ from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.order import Numbers
 from ccgr_data.store import Store
-from ccgr_data.store.codec import Member
-from ccgr_data.store.index import Rows, key_columns
+from ccgr_data.store.codecs import Member
+from ccgr_data.store.follower import Follower
+from ccgr_data.store.index import key_columns
+from ccgr_data.store.selected import select_rows
 
 #: For each modality, the members of some rows.
 Members = dict[str, list[Member]]
+#: For each field, its values in some rows.
+Columns = dict[str, Sequence[int | str]]
 
 UNKNOWN_AGE = -1
 UNKNOWN_GENDER = "unknown"
@@ -46,21 +49,11 @@ class Subset:
         skip_unequal: bool = False,
     ) -> None:
         self.store, self.selection = store, selection
+        tables, lacking = select_rows(store, modalities, selection)
         #: Row i is the same sequence in every modality.
-        self.rows: dict[str, Rows] = {}
-        stored = cache(store.codes)
-        for modality in modalities:
-            rows = store.rows(modality)
-            try:
-                keep = selection.mask(rows["code"].copy(), store.manifest.people, stored)
-            except UsageError as error:
-                raise UsageError(f"{error} (Looking at {modality} in {store.location}.)") from None
-            self.rows[modality] = rows if keep.all() else rows.compress(keep)
-
+        self.rows = tables
         #: How many sequences were left out, by the reason.
-        self.left_out: dict[str, int] = {}
-        if len(self.rows) > 1:
-            self._keep_complete()
+        self.left_out = {f"for lack of {modality}": count for modality, count in lacking.items()}
         if skip_unequal and (unequal := self._unequal()).any():
             self.left_out["of unequal lengths"] = int(unequal.sum())
             self.rows = {modality: rows[~unequal] for modality, rows in self.rows.items()}
@@ -78,6 +71,9 @@ class Subset:
             name: len(self) == sum(store.shards[name][s].sequences for s in self.subjects)
             for name in self.rows
         }
+        self._followers = {name: Follower(store, name) for name in self.rows}
+        if store.reader.cache:
+            store.reader.cache.protect(store.shards[m][s] for m in self.rows for s in self.subjects)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "table"}
@@ -110,22 +106,23 @@ class Subset:
 
     def read(self, numbers: Numbers) -> Members:
         return {
-            name: self.store.read(name, rows[numbers], bridge=self._fills_shards[name])
+            name: self._followers[name].read(rows[numbers], bridge=self._fills_shards[name])
             for name, rows in self.rows.items()
         }
 
-    def about(self, numbers: Numbers) -> dict[str, list[Any]]:
+    def about(self, numbers: Numbers) -> Columns:
         """The fields of these rows' samples, other than the modalities."""
         codes = self.codes[numbers]
         subjects, walks, views = (part.tolist() for part in unpack(codes))
-        return {
+        columns: Columns = {
             "key": list(map(format_key, codes.tolist())),
             "subject": subjects,
             "label": [self._labels[subject] for subject in subjects],
             "covariate": [WALKS[walk].covariate for walk in walks],
             "walk": [WALKS[walk].name for walk in walks],
             "view": [VIEWS[view].name for view in views],
-        } | self._people(subjects)
+        }
+        return columns | self._people(subjects)
 
     @cached_property
     def table(self) -> pa.Table:
@@ -170,15 +167,7 @@ class Subset:
         """Which sequences differ in length between modalities."""
         return np.ptp([rows["frames"] for rows in self.rows.values()], axis=0) > 0
 
-    def _keep_complete(self) -> None:
-        codes = [rows["code"] for rows in self.rows.values()]
-        copies = np.bincount(np.concatenate(codes))
-        for modality, rows in self.rows.items():
-            if lacking := int(np.count_nonzero(copies)) - len(rows):
-                self.left_out[f"for lack of {modality}"] = lacking
-            self.rows[modality] = rows.compress(copies[rows["code"]] == len(codes))
-
-    def _people(self, subjects: Sequence[int]) -> dict[str, list[Any]]:
+    def _people(self, subjects: Sequence[int]) -> Columns:
         if not self.store.manifest.people:
             return {}
         people = [self.store.manifest.people.get(subject, _NOBODY) for subject in subjects]

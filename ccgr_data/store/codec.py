@@ -47,9 +47,13 @@ def encode_array(array: NDArray[Any], codec: Codec) -> bytes:
 
 def decode_array(modality: str, member: Member, codec: Codec) -> NDArray[Any]:
     """The stored array, read-only."""
-    data = codec.decompress(member)
+    return array_in(modality, codec.decompress(member))
+
+
+def array_in(modality: str, data: bytes | memoryview) -> NDArray[Any]:
+    """A view of the array in the bytes of an .npy file."""
     start = _header_size(data)
-    shape, dtype, size = _read_header(modality, data[:start])
+    shape, dtype, size = _read_header(modality, bytes(data[:start]))
     if len(data) - start != size:
         raise DataError(f"has {len(data) - start:,} bytes where its shape {shape} needs {size:,}")
     return np.ndarray(shape, dtype, data, start)
@@ -61,7 +65,7 @@ def array_shape(modality: str, member: Member, codec: Codec) -> Shape:
     return _read_header(modality, head[: _header_size(head)])[0]
 
 
-def _header_size(data: bytes) -> int:
+def _header_size(data: bytes | memoryview) -> int:
     return 10 + int.from_bytes(data[8:10], "little")
 
 

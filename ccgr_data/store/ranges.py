@@ -1,10 +1,8 @@
-"""Byte ranges: reading them from local files, and merging neighbours into one request."""
+"""Byte ranges: merging neighbours into one request."""
 
-import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from ccgr_data.store.manifest import File
@@ -15,6 +13,8 @@ NEIGHBOUR_GAP = 4 * 512
 # About what can be transferred in the time that one more request would take.
 BRIDGED_GAP = 2**16
 _LARGEST_MERGE = 2**24
+# Once this share of a file is wanted, the rest costs less than the requests that it saves.
+_WORTH_THE_WHOLE = 1 / 8
 
 
 class Span(NamedTuple):
@@ -60,31 +60,13 @@ def merge(spans: Sequence[Span], numbers: Iterable[int], gap: int = NEIGHBOUR_GA
     return ranges
 
 
-def read_files(
-    spans: Sequence[Span], numbers: Iterable[int], path_of: Callable[[File], str]
-) -> Iterator[tuple[int, bytes]]:
-    """Each numbered span's bytes, unchecked, with one file open at a time. Failures are left out.
-
-    Nothing is merged: the kernel's read-ahead does that for less.
-    """
-    by_file: dict[str, list[int]] = {}
-    for number in numbers:
-        by_file.setdefault(spans[number].file.path, []).append(number)
-    for own in by_file.values():
-        with suppress(OSError):
-            descriptor = os.open(path_of(spans[own[0]].file), os.O_RDONLY | BINARY)
-            try:
-                for number in own:
-                    yield number, _read_at(descriptor, spans[number].size, spans[number].offset)
-            finally:
-                os.close(descriptor)
-
-
-if sys.platform == "win32":
-    BINARY = os.O_BINARY
-
-    def _read_at(descriptor: int, size: int, offset: int) -> bytes:
-        os.lseek(descriptor, offset, os.SEEK_SET)
-        return os.read(descriptor, size)
-else:
-    BINARY, _read_at = 0, os.pread
+def widen(ranges: list[Range]) -> list[Range]:
+    """Merged ranges, with one request for the whole of each small file that they want much of."""
+    widened = []
+    for _, group in groupby(ranges, lambda part: part.file.path):
+        own = list(group)
+        file, wanted = own[0].file, sum(part.size for part in own)
+        if len(own) > 1 and file.size <= min(_LARGEST_MERGE, wanted / _WORTH_THE_WHOLE):
+            own = [Range(file, 0, file.size, [number for part in own for number in part.spans])]
+        widened += own
+    return widened

@@ -6,16 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from zlib_ng.zlib_ng import crc32  # the same CRC-32 as zlib's, ten times as fast
+from zlib_ng.zlib_ng import crc32, crc32_combine  # as zlib's, but ten times as fast
 
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data._runtime.threads import stop_if_abandoned, waiting
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.cache import Cache
-from ccgr_data.store.codec import Member
+from ccgr_data.store.codecs import Member
+from ccgr_data.store.disk import read_files
 from ccgr_data.store.location import Location
-from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Range, Span, merge, read_files
+from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Range, Span, merge, widen
 
 if TYPE_CHECKING:
     from ccgr_data.store.remote import Remote
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _TRIES_FOR_A_CHECKSUM = 3
 # Whoever claimed a range may have been suspended, so waiting for it has an end.
 _LONGEST_WAIT = 10.0
+_LARGEST_JOIN = 2**23
 
 
 class Reader:
@@ -50,31 +52,37 @@ class Reader:
 
     def read(self, spans: Sequence[Span], *, bridge: bool = False) -> list[Member]:
         """Each span's bytes, which have passed their checksum."""
-        job = _Job(spans)
+        wanted = _Wanted(spans)
         if folder := self.location.folder:
-            job.keep(read_files(spans, range(len(spans)), lambda file: f"{folder}/{file.path}"))
+            wanted.keep(read_files(spans, range(len(spans)), lambda file: f"{folder}/{file.path}"))
         else:
             if self.cache:
-                self._read_through(self.cache, job)
+                self._read_through(self.cache, wanted, bridge)
             # A cache may already have what lies in a gap.
             gap = BRIDGED_GAP if bridge and not self.cache else NEIGHBOUR_GAP
             for _ in range(_TRIES_FOR_A_CHECKSUM):
-                if missing := job.missing():
-                    job.keep(self._download(spans, merge(spans, missing, gap)))
-        for number in job.missing():
+                if missing := wanted.missing():
+                    wanted.keep(self._download(spans, merge(spans, missing, gap)))
+        for number in wanted.missing():
             raise self._error(spans[number], self._diagnose(spans[number]))
-        return job.members  # type: ignore[return-value]
+        return wanted.members  # type: ignore[return-value]
 
-    def _read_through(self, cache: Cache, job: "_Job") -> None:
-        spans = job.spans
-        job.keep(read_files(spans, range(len(spans)), cache.mirror))
-        others, deadline = job.missing(), time.monotonic() + _LONGEST_WAIT
+    def _read_through(self, cache: Cache, wanted: "_Wanted", bridge: bool) -> None:
+        spans = wanted.spans
+
+        def requests(numbers: list[int]) -> list[Range]:
+            exact = merge(spans, numbers)
+            wide = widen(exact) if bridge else exact
+            return wide if cache.has_room(sum(part.size for part in wide)) else exact
+
+        wanted.keep(read_files(spans, range(len(spans)), cache.mirror))
+        others, deadline = wanted.missing(), time.monotonic() + _LONGEST_WAIT
         while others and time.monotonic() < deadline:
-            with cache.claim(merge(spans, others)) as ranges:
+            with cache.claim(requests(others)) as ranges:
                 mine = {number for part in ranges for number in part.spans}
-                job.keep(read_files(spans, mine, cache.mirror))  # perhaps fetched just now
-                if missing := job.missing(mine):
-                    job.keep(self._download(spans, merge(spans, missing)))
+                wanted.keep(read_files(spans, mine, cache.mirror))  # perhaps fetched just now
+                if missing := wanted.missing(mine):
+                    wanted.keep(self._download(spans, requests(missing)))
             if others := [number for number in others if number not in mine]:
                 stop_if_abandoned()
                 with waiting():
@@ -120,7 +128,7 @@ def _connect(location: Location) -> "Remote":
     return Remote(location)
 
 
-class _Job:
+class _Wanted:
     """Spans, and the bytes found for them so far."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
@@ -133,7 +141,17 @@ class _Job:
 
     def keep(self, found: Iterable[tuple[int, Member]]) -> None:
         """Keep those of the numbered spans' bytes that pass their checksum."""
-        for number, member in found:
-            span = self.spans[number]
-            if len(member) == span.size and crc32(member) == span.checksum:
+        spans = self.spans
+        whole = [(number, member) for number, member in found if len(member) == spans[number].size]
+        all_pass = self._pass_together(whole)
+        for number, member in whole:
+            if all_pass or crc32(member) == spans[number].checksum:
                 self.members[number] = member
+
+    def _pass_together(self, found: list[tuple[int, Member]]) -> bool:
+        """Check small members in one call, since each call gives up the GIL."""
+        expected = size = 0
+        for number, member in found:
+            expected = crc32_combine(expected, self.spans[number].checksum, len(member))
+            size += len(member)
+        return size <= _LARGEST_JOIN and crc32(b"".join([data for _, data in found])) == expected

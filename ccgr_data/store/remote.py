@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import threading
 from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from fsspec.asyn import get_loop
 from ccgr_data._runtime.private import read_range
 from ccgr_data._runtime.threads import stop_if_abandoned, waiting
 from ccgr_data.errors import DataError, LostError
+from ccgr_data.store.blocking import MOST_CONNECTIONS, BlockingReader
 from ccgr_data.store.location import CONNECTIONS, Location, without_secrets
 from ccgr_data.store.signed import RefusedError, SignedReader, TransferError
 
@@ -20,7 +20,7 @@ Request = tuple[str, int, int]
 
 
 @dataclass
-class Patience:
+class RetryPolicy:
     """How hard a request is tried. Both times double with each attempt, up to `longest`."""
 
     attempts: int = 10
@@ -31,7 +31,7 @@ class Patience:
     slowest: float = 20_000
 
 
-patience = Patience()
+retries = RetryPolicy()
 
 
 class Remote:
@@ -42,7 +42,7 @@ class Remote:
         self._fs = location.fs
         self._signed = SignedReader(self._fs) if location.is_s3 else None
         self._slots = asyncio.Semaphore(CONNECTIONS)
-        self._one_at_a_time = threading.Lock()
+        self._blocking = None if self._fs.async_impl else BlockingReader(self._fs)
 
     def fetch(self, requests: Sequence[Request], *, exact: bool = True) -> list[bytes | DataError]:
         """The bytes of each request, or why they cannot be had.
@@ -54,7 +54,8 @@ class Remote:
         async def fetch_all() -> list[bytes | DataError]:
             return await asyncio.gather(*(self._get(*each, exact, pool) for each in requests))
 
-        with waiting(), futures.ThreadPoolExecutor(1) as pool:  # only a blocking fs uses it
+        # Only a blocking filesystem uses the pool.
+        with waiting(), futures.ThreadPoolExecutor(MOST_CONNECTIONS) as pool:
             pending = asyncio.run_coroutine_threadsafe(fetch_all(), get_loop())
             try:
                 while not futures.wait([pending], timeout=0.1).done:
@@ -71,8 +72,8 @@ class Remote:
         attempt = refusals = 0
         while True:
             signed = self._signed if exact and refusals < 2 else None
-            silence = min(patience.silence * 2**attempt, patience.longest)
-            limit = 4 * silence + (size / patience.slowest if exact else 30)
+            silence = min(retries.silence * 2**attempt, retries.longest)
+            limit = 4 * silence + (size / retries.slowest if exact else 30)
             try:
                 async with self._slots:
                     if signed:
@@ -102,22 +103,18 @@ class Remote:
                 continue
             attempt += 1
             # s3fs retries by itself, and the two counts would multiply.
-            if attempt >= (3 if self._location.is_s3 and not signed else patience.attempts):
+            if attempt >= (3 if self._location.is_s3 and not signed else retries.attempts):
                 return DataError(f"{cause.strip()}, after {attempt} attempts")
-            pause = min(patience.pause * 2**attempt, patience.longest)
+            pause = min(retries.pause * 2**attempt, retries.longest)
             await asyncio.sleep(pause * _jitter.uniform(0.5, 1))
 
     async def _read_plainly(
         self, path: str, start: int, stop: int, pool: futures.Executor
     ) -> bytes:
-        if self._fs.async_impl:
+        if self._blocking is None:
             return await read_range(self._fs, path, start, stop)
-
-        def read() -> bytes:
-            with self._one_at_a_time:  # few blocking filesystems are thread-safe
-                return self._fs.cat_file(path, start=start, end=stop)
-
-        return await asyncio.get_running_loop().run_in_executor(pool, read)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(pool, self._blocking.read, path, start, stop)
 
 
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone

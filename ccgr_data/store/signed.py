@@ -7,8 +7,9 @@ A signed URL is a secret: nothing that leaves this file holds one.
 import asyncio
 import atexit
 import os
+import re
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -17,6 +18,9 @@ from yarl import URL
 from ccgr_data._runtime.private import signed_url
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.store.location import CONNECTIONS
+
+if TYPE_CHECKING:
+    from s3fs import S3FileSystem
 
 _LIFETIME = 3600
 _REFUSALS = (301, 307, 400, 401, 403)
@@ -33,7 +37,7 @@ class RefusedError(TransferError):
 class SignedReader:
     """Range requests to an s3fs filesystem's objects. Runs on fsspec's event loop."""
 
-    def __init__(self, fs: Any) -> None:
+    def __init__(self, fs: "S3FileSystem") -> None:
         self._fs = fs
         self._urls: dict[str, tuple[URL, float]] = {}
         self.has_worked = False
@@ -54,6 +58,8 @@ class SignedReader:
                     body = await response.read()
                     self.has_worked = True
                     return body
+                if status in _REFUSALS:
+                    await self._follow_region(response)
         except aiohttp.ClientSSLError as error:
             failure: Exception = RefusedError(type(error).__name__)
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
@@ -67,8 +73,20 @@ class SignedReader:
             failure = kinds.get(status, TransferError)(f"HTTP {status}")
         raise failure  # out here, so that it is not chained to an error that holds the URL
 
+    async def _follow_region(self, refusal: aiohttp.ClientResponse) -> None:
+        """botocore finds a bucket's region for its own calls, but signs URLs for the client's."""
+        named = re.search(rb"<Region>([\w-]+)</Region>", await refusal.content.read(4096))
+        region = named[1].decode() if named else refusal.headers.get("x-amz-bucket-region")
+        if region and region != self._fs.client_kwargs.get("region_name"):
+            client = {**self._fs.client_kwargs, "region_name": region}
+            self._fs = type(self._fs)(**{**self._fs.storage_options, "client_kwargs": client})
+            self._urls.clear()
+
     async def _sign(self, path: str) -> tuple[URL, float]:
-        url = URL(await signed_url(self._fs, path, _LIFETIME), encoded=True)
+        signer = self._fs
+        url = URL(await signed_url(signer, path, _LIFETIME), encoded=True)
+        if signer is not self._fs:  # another request has learnt the region meanwhile
+            return await self._sign(path)
         proxies = self._fs.config_kwargs.get("proxies")
         if proxies or (url.scheme in getproxies() and not proxy_bypass(url.host or "")):
             raise RefusedError("only botocore knows the way through the proxy")

@@ -1,32 +1,31 @@
 """An open store: its manifest, its rows and its members."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.filesize import decimal
 
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.threads import read_ahead
+from ccgr_data._runtime.threads import read_ahead, stop_if_abandoned
 from ccgr_data.catalog.keys import CELLS, Codes, format_key
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.modalities import MODALITIES
-from ccgr_data.modalities.base import Shape
+from ccgr_data.modalities.base import Array, Shape
 from ccgr_data.store.cache import Cache
 from ccgr_data.store.codec import Member, decode_array, is_video
 from ccgr_data.store.codecs import CODECS, Codec
 from ccgr_data.store.edition import looks_like_mini
 from ccgr_data.store.frame_shapes import FrameShapes, frame_shape_of
-from ccgr_data.store.index import Rows, decode_frame_shapes, decode_index, rows_of
+from ccgr_data.store.index import Rows, decode_frame_shapes, decode_index
+from ccgr_data.store.joined import Joined, View, groups, take
 from ccgr_data.store.limits import MAX_METADATA_BYTES
 from ccgr_data.store.location import Location
 from ccgr_data.store.manifest import MANIFEST, Contents, Manifest, parse_manifest
-from ccgr_data.store.ranges import Span, merge
+from ccgr_data.store.ranges import Span
 from ccgr_data.store.reader import Reader
 from ccgr_data.store.video import decode_video
 
@@ -115,9 +114,9 @@ class Store:
     def read(self, modality: str, rows: Rows, *, bridge: bool = False) -> list[Member]:
         """The checked members of these rows, which may be in any order.
 
-        With `bridge`, a request may run across a few other sequences to reach the next member.
+        With `bridge`, a request may take in other sequences of a shard, to save more requests.
         """
-        return self.reader.read(self._spans(modality, rows), bridge=bridge)
+        return self.reader.read(self.spans(modality, rows), bridge=bridge)
 
     def decode(
         self,
@@ -125,9 +124,9 @@ class Store:
         code: int,
         frames: int,
         member: Member,
-        picks: NDArray[Any] | None = None,
-        view: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray,
-    ) -> NDArray[Any]:
+        picks: NDArray[np.intp] | None = None,
+        view: View = np.asarray,
+    ) -> Array:
         """The picked frames of a member, or all of them. The result may be read-only.
 
         `view` is applied first, so that what it cuts away is never copied.
@@ -140,42 +139,36 @@ class Store:
             array = decode_array(modality, member, self.codec(modality))
             if len(array) != frames:
                 raise DataError(f"has {len(array)} frames where the index says {frames}")
-        return view(array) if picks is None else _take(view(array), picks)
+        return view(array) if picks is None else take(view(array), picks)
 
-    def download(self, selected: Mapping[str, Rows]) -> None:
-        """Read rows, given in code order, in the largest ranges, so that the cache has them."""
-        if self.location.folder:
-            return
-        if (mirrors := self.reader.cache) is None:
-            raise UsageError("download() fills the cache, but this dataset has cache=False.")
-        size = sum(int(rows["size"].sum()) for rows in selected.values())
-        if size > (cap := mirrors.cap(mirrors.used())):
-            raise UsageError(
-                f"The selection is {decimal(size)}, but the cache is capped at {decimal(cap)}. "
-                "Raise cache_size, or give cache= a folder on a larger disk."
-            )
-        by_shard = (
-            self._spans(modality, rows_of(rows, subject))
-            for modality, rows in selected.items()
-            for subject in self.shards[modality]
-        )
-        reads = (
-            [spans[number] for number in part.spans]
-            for spans in by_shard
-            for part in merge(spans, range(len(spans)))
-        )
-        refusals = mirrors.refusals
-        with (
-            progress("Downloading", size) as advance,
-            closing(read_ahead(self.reader.read, reads, _AT_ONCE, _AT_ONCE)) as results,
-        ):
-            for members in results:
-                if mirrors.refusals > refusals:
-                    raise UsageError(
-                        f"The cache in {mirrors.folder} is full or read-only. Free it with "
-                        "`ccgr cache --clear`, raise cache_size, or give cache= another folder."
-                    )
-                advance(sum(map(len, members)))
+    def decode_many(
+        self,
+        modality: str,
+        rows: Rows,
+        members: Sequence[Member],
+        picks: NDArray[np.intp] | None,
+        view: View,
+    ) -> Iterator[Array]:
+        """`decode` for each row, with a row of `picks` each. Stacks a few clips at a time."""
+        codec, codes, lengths = self.codec(modality), rows["code"].tolist(), rows["frames"].tolist()
+        for run, sizes in groups(members, codec):
+            joined = Joined.decode(modality, members[run], sizes, codec) if sizes[1:] else None
+            if joined is None or list(map(len, joined.arrays)) != lengths[run]:
+                for n in range(run.start, run.stop):
+                    stop_if_abandoned()  # a batch of video takes seconds
+                    own = None if picks is None else picks[n]
+                    yield self.decode(modality, codes[n], lengths[n], members[n], own, view)[None]
+            elif picks is None:
+                yield from (view(array)[None] for array in joined.arrays)
+            else:
+                yield joined.clips(picks[run], view)
+
+    def spans(self, modality: str, rows: Rows) -> list[Span]:
+        shards = self.shards[modality]
+        return [
+            Span(shards[code // CELLS], offset, size, checksum, code)
+            for code, offset, size, _, checksum in rows.tolist()
+        ]
 
     def _index(self, modality: str) -> tuple[Member, str]:
         """An index's bytes, and its name for messages."""
@@ -208,20 +201,3 @@ class Store:
         except DataError as error:
             shard = self.shards[modality][code // CELLS].path
             raise DataError(f"{format_key(code)} in {self.location}/{shard} {error}.") from None
-
-    def _spans(self, modality: str, rows: Rows) -> list[Span]:
-        shards = self.shards[modality]
-        return [
-            Span(shards[code // CELLS], offset, size, checksum, code)
-            for code, offset, size, _, checksum in rows.tolist()
-        ]
-
-
-@cache
-def _opaque(size: int) -> np.dtype[np.void]:
-    return np.dtype((np.void, size))
-
-
-def _take(array: NDArray[Any], picks: NDArray[Any]) -> NDArray[Any]:
-    """`array[picks]`. Seen as one item each, cropped rows are copied twice as fast."""
-    return array.view(_opaque(array.shape[-1] * array.itemsize))[picks].view(array.dtype)

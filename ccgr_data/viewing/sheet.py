@@ -1,7 +1,7 @@
 """Contact sheets and animations of a selection."""
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ccgr_data.errors import UsageError
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.store import Store
 from ccgr_data.store.index import Rows
+from ccgr_data.store.selected import select_rows
 from ccgr_data.viewing.canvas import GAP, LINE, new_page, text_width, write
 from ccgr_data.viewing.layers import column_of
 
@@ -61,8 +62,8 @@ def draw_sheet(
     plays the first `frames`, looping shorter sequences. Modalities go one below another. Several
     views of a single walk are laid out by layer and angle.
     """
-    tables = {modality: store.rows(modality) for modality in modalities or [*store.shards][:1]}
-    selected = _select(store, selection, tables)
+    tables, _ = select_rows(store, modalities or [*store.shards][:1], selection)
+    selected = next(iter(tables.values()))["code"]
     # By hash, since evenly spaced rows of a full grid can all have the same walk or view.
     codes = np.sort(selected[np.argsort(mix(0, selected))[:limit]])
     tables = {name: rows[np.searchsorted(rows["code"], codes)] for name, rows in tables.items()}
@@ -94,13 +95,6 @@ def draw_sheet(
                 page, column = divmod(step, across)
                 pages[page].paste(tile, (x + column * size, y + below))
     return Sheet(pages, [format_key(code) for code in codes], len(selected) - len(codes))
-
-
-def _select(store: Store, selection: Selection, tables: dict[str, Rows]) -> Codes:
-    codes = reduce(lambda a, b: a[np.isin(a, b)], (rows["code"] for rows in tables.values()))
-    if not len(codes):
-        raise UsageError(f"No sequence has all of {', '.join(tables)}. Show them one at a time.")
-    return codes[selection.mask(codes, store.manifest.people, store.codes)]
 
 
 def _lay_out(codes: Codes, width: int, height: int, by_layer: bool) -> _Layout:

@@ -4,11 +4,13 @@ import shutil
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 import webdataset as wds
 from torch.utils.data import DataLoader
 
+import ccgr_data
 from ccgr_data import CCGR, DataError, Frames, UsageError, collate
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
@@ -26,6 +28,17 @@ def test_stored_values_come_back_exactly(root):
         for modality in ALL:
             wanted = torch.from_numpy(expected(sample["key"], modality))
             torch.testing.assert_close(sample[modality], wanted, rtol=0, atol=0)
+
+
+def test_dir_lists_the_public_names():
+    assert {"CCGR", "collate", "evaluate"} < set(dir(ccgr_data))
+    assert all(hasattr(ccgr_data, name) for name in dir(ccgr_data))
+
+
+@pytest.mark.parametrize("mini", [False, True])
+def test_a_dataset_knows_whether_it_is_mini(tmp_path, mini):
+    ingest([trees.write_tree(tmp_path / "tree", KEYS[:1])], Location(tmp_path / "store"), mini=mini)
+    assert CCGR(tmp_path / "store").mini is mini
 
 
 def test_test_subjects_are_left_out_by_default(root):
@@ -58,6 +71,8 @@ def test_a_samples_fields_agree_with_the_table(root):
         ({"age": (10, 25)}, lambda key: key < "0003"),
         ({"age": ">60"}, lambda key: key[:4] == "0134"),
         ({"gender": "female"}, lambda key: key[:4] == "0001"),
+        ({"keys": [KEYS[9], "1/BG1/0_3.avi"]}, lambda key: key in (KEYS[0], KEYS[9])),
+        ({"keys": pa.array(KEYS[2:4])}, lambda key: key in KEYS[2:4]),
         ({"preset": "A"}, lambda key: "L1" in key and "TC" not in key),
         ({"preset": "covariates-1"}, lambda key: "NM" in key),
     ],
@@ -212,6 +227,7 @@ def test_4000_shards_under_a_limit_of_256_open_files(tmp_path):
     script = f"""
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+import ccgr_data
 from ccgr_data import CCGR
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location

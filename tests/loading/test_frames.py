@@ -10,7 +10,9 @@ lengths = st.lists(st.integers(1, 60), min_size=1, max_size=6).map(np.array)
 
 
 def pick(frames, lengths, seed=0):
-    return frames.pick(mix(seed, np.arange(len(lengths))), np.array(lengths))
+    picks, counts = frames.pick(mix(seed, np.arange(len(lengths))), np.array(lengths))
+    assert not any(row[count:].any() for row, count in zip(picks, counts, strict=True))
+    return [row[:count] for row, count in zip(picks, counts, strict=True)]
 
 
 @given(lengths, st.integers(1, 40), st.integers(0, 99))

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import sys
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -91,6 +92,58 @@ def test_the_cache_is_private_and_keeps_to_its_cap(cached, folder, root):
     assert all(stat.S_IMODE(p.stat().st_mode) & 0o077 == 0 for p in (folder, *folder.iterdir()))
     with pytest.raises(UsageError, match="capped at 60"):
         cached(cache_size="60kB").download()
+
+
+def test_a_full_cache_makes_room_from_what_has_been_unused_longest(cached, folder, proxy):
+    folder.mkdir()
+    others = [folder / f"{number:064}.mirror" for number in range(4)]
+    for days, mirror in enumerate(others, 1):
+        mirror.write_bytes(b"x" * 2**19)
+        os.utime(mirror, (time.time() - days * 86400,) * 2)
+    ds = cached(cache_size=2**21)
+    list(ds)
+    assert [mirror.exists() for mirror in others] == [True, True, True, False]
+    proxy.shard_requests.clear()
+    list(ds)
+    assert (proxy.shard_requests, Cache(folder).used() <= 2**21) == ([], True)
+
+
+def test_a_selection_larger_than_the_cache_evicts_none_of_itself(cached, folder):
+    def run(seed):
+        list(cached(cache_size="100kB", shuffle=True, seed=seed).batches(2))
+        return {
+            mirror: mirror.read_bytes().count(b"\x28\xb5") for mirror in Cache(folder).mirrors()
+        }
+
+    first = run(0)
+    for mirror in first:
+        os.utime(mirror, (0, 0))
+    second = run(1)
+    assert first
+    assert all(second[mirror] >= members for mirror, members in first.items())
+
+
+def test_what_a_job_beside_us_is_using_stays(cached, folder):
+    list(cached(modality="parsing"))
+    other_job = cached(modality="parsing")
+    shards = other_job._subset.store.shards["parsing"]
+    theirs = [folder / f"{shards[subject].sha256}.mirror" for subject in other_job.subjects]
+    for mirror in theirs:
+        os.utime(mirror, (0, 0))
+    ours = cached(cache_size=Cache(folder).used())
+    time.sleep(0.02)  # a file's times are coarser than the clock
+    list(other_job)
+    list(ours)
+    assert all(mirror.exists() for mirror in theirs)
+
+
+@pytest.mark.parametrize(("filters", "whole"), [({}, True), ({"layers": 1}, False)])
+def test_a_shard_that_a_batch_wants_much_of_takes_one_request(cached, proxy, root, filters, whole):
+    ours, local = cached(subjects=[1, 2], **filters), CCGR(root, subjects=[1, 2], **filters)
+    assert take(ours.identity_batches(2, 5), 20) == take(local.identity_batches(2, 5), 20)
+    shards = Store(Location(root)).shards["silhouette"]
+    sizes = sorted(request.size for request in proxy.shard_requests)
+    assert (sizes == sorted(shards[subject].size for subject in (1, 2))) == whole
 
 
 def test_workers_do_not_spend_their_parents_allowance(folder, root):

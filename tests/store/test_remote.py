@@ -6,6 +6,8 @@ import random
 import shutil
 import threading
 import traceback
+from pathlib import Path
+from typing import ClassVar
 
 import fsspec
 import numpy as np
@@ -90,7 +92,7 @@ def test_passing_faults_change_nothing(open_s3, proxy, root, fault):
 
 @pytest.mark.parametrize("fault", servers.FAULTS)
 def test_lasting_faults_name_the_shard_and_key_and_no_secret(open_s3, proxy, caplog, fault):
-    remote.patience.silence, remote.patience.longest = 0.2, 0.2
+    remote.retries.silence, remote.retries.longest = 0.2, 0.2
     caplog.set_level(logging.INFO)
     ds = open_s3()
     ds[0]
@@ -99,7 +101,7 @@ def test_lasting_faults_name_the_shard_and_key_and_no_secret(open_s3, proxy, cap
         DataError, match=r"0002/CL/L1-090 from s3://.*silhouette/0002\.tar"
     ) as caught:
         ds["0002/CL/L1-090"]
-    assert len(proxy.shard_requests) <= 2 + 2 * remote.patience.attempts
+    assert len(proxy.shard_requests) <= 2 + 2 * remote.retries.attempts
     error = caught.value
     shown = "".join(traceback.format_exception(error)) + repr(error.__context__) + caplog.text
     assert not any(secret in shown for secret in ("Signature", "dummy-"))
@@ -118,8 +120,8 @@ def test_workers_forked_after_the_parent_has_read(open_s3):
 
 
 def test_leaving_during_a_stall_leaves_no_threads(open_s3, proxy):
-    remote.patience.silence = 600
-    remote.patience.longest = 600
+    remote.retries.silence = 600
+    remote.retries.longest = 600
     ds = open_s3()
     ds[0]
     proxy.fault = lambda request: None if request.path.endswith("0001.tar") else "stall"
@@ -180,6 +182,58 @@ def test_verify_works_where_files_cannot_be_listed(root, tmp_path):
 def test_any_other_filesystem(root):
     fsspec.filesystem("memory").put(str(root), "/store", recursive=True)
     assert digests(CCGR("memory://store", cache=False)) == digests(CCGR(root))
+
+
+class Buffered(fsspec.AbstractFileSystem):
+    """Local files as FTP or WebHDFS would give them, over a connection that is not thread-safe."""
+
+    protocol = "buffered"
+    fetched: ClassVar = []
+    meeting = None
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.connection = threading.Lock()
+
+    def info(self, path, **_):
+        return {"name": path, "size": Path(path).stat().st_size, "type": "file"}
+
+
+class BufferedFile(fsspec.spec.AbstractBufferedFile):
+    def _fetch_range(self, start, end):
+        assert self.fs.connection.acquire(blocking=False)
+        body = Path(self.path).read_bytes()[start:end]
+        Buffered.fetched.append(len(body))
+        if Buffered.meeting:
+            Buffered.meeting.wait(30)
+        self.fs.connection.release()
+        return body
+
+
+@pytest.mark.parametrize(("options", "at_once"), [({}, 4), ({"client": object()}, 1)])
+def test_a_buffered_filesystem_fetches_only_the_ranges(root, monkeypatch, options, at_once):
+    def open_file(fs, path, mode, cache_type="readahead", **_):
+        return BufferedFile(fs, path, mode, cache_type=cache_type)
+
+    monkeypatch.setattr(Buffered, "_open", open_file)
+    monkeypatch.setattr(remote.retries, "attempts", 1)
+    fsspec.register_implementation("buffered", Buffered, clobber=True)
+    filters = {"subjects": [1, 2], "covariates": ["BG", "NM2"], "views": "L1-000"}
+    ds = CCGR(f"buffered://{root}", cache=False, storage_options=options, **filters)
+    Buffered.fetched.clear()
+    monkeypatch.setattr(Buffered, "meeting", threading.Barrier(at_once))
+    assert digests(ds) == digests(CCGR(root, **filters))
+    assert sorted(Buffered.fetched) == sorted(ds._subset.rows["silhouette"]["size"])
+
+
+@pytest.mark.skipif(not shutil.which("minio"), reason="moto does not check a signature's region")
+def test_a_bucket_in_another_region_keeps_the_signed_path(root, tmp_path):
+    with servers.s3_server(tmp_path, "eu-west-2") as endpoint, servers.Proxy(endpoint) as proxy:
+        there = {"endpoint_url": endpoint, "client_kwargs": {"region_name": "eu-west-2"}}
+        fsspec.filesystem("s3", **there).put(str(root), "ccgr/store", recursive=True)
+        ds = CCGR("s3://ccgr/store", cache=False, storage_options=proxy.options)
+        assert digests(ds) == digests(CCGR(root))
+        assert {request.signed_url for request in proxy.shard_requests} == {True}
 
 
 def test_a_server_that_ignores_ranges_is_named(root):

@@ -24,5 +24,13 @@ class Codec(ABC):
         """A frame's whole content."""
 
     @abstractmethod
+    def content_size(self, frame: Member) -> int | None:
+        """The size that a frame records, if it is a frame and records one. Holds the GIL."""
+
+    @abstractmethod
+    def decompress_joined(self, frames: bytes, size: int) -> memoryview:
+        """The content of frames that follow one another, which must be `size` bytes in all."""
+
+    @abstractmethod
     def head(self, frame: Member, size: int) -> bytes:
         """Up to `size` bytes from the start of a frame's content, for the cost of one block."""

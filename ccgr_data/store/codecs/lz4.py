@@ -1,10 +1,14 @@
 """LZ4: the store that is quicker to decode."""
 
 import lz4.frame
+import pyarrow as pa
 
 from ccgr_data.errors import DataError
 from ccgr_data.store.codecs.base import Codec, Member
 from ccgr_data.store.limits import check_limits
+
+_MAGIC = b"\x04\x22\x4d\x18"
+_HAS_SIZE = 0x08
 
 
 class LZ4(Codec):
@@ -25,6 +29,21 @@ class LZ4(Codec):
         if not is_whole or len(data) != size:
             raise _invalid(f"it does not hold the {size:,} bytes that it records")
         return data
+
+    def content_size(self, frame: Member) -> int | None:
+        # lz4.frame.get_frame_info would give up the GIL.
+        if len(frame) > 14 and frame[:4] == _MAGIC and frame[4] & _HAS_SIZE:
+            return int.from_bytes(frame[6:14], "little")
+        return None
+
+    def decompress_joined(self, frames: bytes, size: int) -> memoryview:
+        try:
+            data = pa.CompressedInputStream(pa.BufferReader(frames), "lz4").read_buffer(size + 1)
+        except OSError as error:
+            raise _invalid(error) from None
+        if len(data) != size:
+            raise _invalid(f"it does not hold the {size:,} bytes that it records")
+        return memoryview(data).cast("B")
 
     def head(self, frame: Member, size: int) -> bytes:
         return _decompress(frame, size)[0]

@@ -2,6 +2,7 @@
 
 import threading
 
+import pyarrow as pa
 import zstandard
 
 from ccgr_data.errors import DataError
@@ -35,6 +36,19 @@ class Zstd(Codec):
             check_limits(size=zstandard.frame_content_size(frame))
             return _contexts.decompressor.decompress(frame)
         except zstandard.ZstdError as error:
+            raise _invalid(error) from None
+
+    def content_size(self, frame: Member) -> int | None:
+        try:
+            size = zstandard.frame_content_size(frame)
+        except zstandard.ZstdError:
+            return None
+        return size if size > 0 else None
+
+    def decompress_joined(self, frames: bytes, size: int) -> memoryview:
+        try:
+            return memoryview(pa.Codec("zstd").decompress(frames, size)).cast("B")
+        except OSError as error:
             raise _invalid(error) from None
 
     def head(self, frame: Member, size: int) -> bytes:

@@ -1,0 +1,128 @@
+"""Joined decoding, slow disks, and stores that change under their readers."""
+
+import io
+import shutil
+import threading
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ccgr_data import CCGR, DataError
+from ccgr_data.catalog.keys import parse_key
+from ccgr_data.ingest import ingest
+from ccgr_data.store import Location, Store, disk, joined
+from ccgr_data.store.codec import encode_array
+from ccgr_data.store.codecs import CODECS
+from ccgr_data.store.index import ROW
+from tests import servers, trees
+from tests.loading.checks import digests, take
+from tests.trees import KEYS
+
+
+@pytest.fixture(scope="module", params=CODECS)
+def store(request, tree, tmp_path_factory):
+    location = Location(tmp_path_factory.mktemp(request.param))
+    ingest([tree], location, codec=request.param, people=trees.PEOPLE)
+    return Store(location)
+
+
+def decode_many(store, members, lengths, picks=None):
+    rows = np.zeros(len(members), ROW)
+    rows["code"], rows["frames"] = list(map(parse_key, KEYS[: len(members)])), lengths
+    groups = store.decode_many("parsing", rows, members, picks, lambda frames: frames[..., 1:])
+    return [clip for group in groups for clip in group]
+
+
+@pytest.mark.parametrize("frames", [None, 4, (1, 9)])
+def test_batches_are_the_same_however_members_are_grouped(store, root, monkeypatch, frames):
+    arguments = {"modality": ["silhouette", "pose"], "frames": frames, "crop": True}
+    results = []
+    for group_bytes in (1, 9000, 2**20):
+        monkeypatch.setattr(joined, "_GROUP_BYTES", group_bytes)
+        results.append(digests(CCGR(store.location.folder, **arguments).batches(20)))
+    assert results == [digests(CCGR(root, **arguments).batches(20))] * 3
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 5), st.sampled_from([(7, 5), (7, 5), (2, 9)])),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_members_of_any_shapes_give_their_own_frames(store, shapes):
+    random = np.random.default_rng(0)
+    arrays = [random.integers(0, 256, (length, *frame), np.uint8) for length, frame in shapes]
+    members = [encode_array(array, store.codec("parsing")) for array in arrays]
+    picks = np.array([random.integers(0, len(array), 3) for array in arrays])
+    clips = decode_many(store, members, list(map(len, arrays)), picks)
+    for clip, array, own in zip(clips, arrays, picks, strict=True):
+        np.testing.assert_array_equal(clip, array[own, :, 1:])
+
+
+@pytest.mark.parametrize("fault", ["cut", "junk", "length", "header", "size", "shape"])
+def test_a_bad_member_among_joined_ones_is_named(store, fault):
+    codec, array = store.codec("parsing"), np.ones((3, 6, 64), np.uint8)
+    good, npy = encode_array(array, codec), io.BytesIO()
+    np.save(npy, array)
+    bad = {
+        "cut": lambda: good[:-9],
+        "junk": lambda: b"junk" * 9,
+        "length": lambda: encode_array(array[:2], codec),
+        "header": lambda: codec.compress(bytes(1280)),
+        "size": lambda: codec.compress(npy.getvalue()[:-1]),
+        "shape": lambda: codec.compress(npy.getvalue().replace(b"(3, 6, 64)", b"(9, 6, 64)")),
+    }[fault]()
+    with pytest.raises(DataError, match=rf"{KEYS[1]} in .*parsing/0001\.tar"):
+        decode_many(store, [good, bad, good], [3, 3, 3])
+
+
+def test_slow_reads_are_made_many_at_once(root, monkeypatch):
+    expected, read_at = digests(CCGR(root).batches(64)), disk._read_at
+    readers = set()
+
+    def slowly(*arguments):
+        readers.add(threading.current_thread())
+        time.sleep(0.005)
+        return read_at(*arguments)
+
+    monkeypatch.setattr(disk, "_read_at", slowly)
+    assert digests(CCGR(root).batches(64, threads=1)) == expected
+    assert len(readers) > 8
+
+
+@pytest.mark.parametrize("where", ["folder", "s3"])
+def test_an_open_dataset_reads_on_after_its_store_is_extended(where, tmp_path, request):
+    url, options = tmp_path / "store", None
+    if where == "s3":
+        url = f"s3://{servers.BUCKET}/extended"
+        options = {"endpoint_url": request.getfixturevalue("s3_server")}
+
+    def add(keys):
+        tree = trees.write_tree(tmp_path / f"tree-{len(keys)}", keys, ["silhouette"])
+        ingest([tree], Location(url, options))
+
+    add(KEYS[5:30])
+    plain, cached = (CCGR(url, storage_options=options, cache=c) for c in (False, tmp_path / "c"))
+    before = digests(plain), take(cached.identity_batches(2, 1), 1)
+    add(KEYS[:5])
+    cached.download()
+    cached.set_epoch(0)
+    assert (digests(plain), take(cached.identity_batches(2, 1), 1)) == before
+    add(KEYS[30:32])
+    assert digests(plain) == digests(cached) == before[0]
+
+
+def test_a_sequence_replaced_under_an_open_dataset_is_named(root, tmp_path):
+    ds = CCGR(shutil.copytree(root, tmp_path / "store"))
+    shutil.rmtree(tmp_path / "store")
+    trees.write_tree(tmp_path / "tree", KEYS[:2], ["silhouette"])
+    trees.put(tmp_path / "tree", KEYS[0], "silhouette", trees.array_for("", "silhouette"))
+    ingest([tmp_path / "tree"], Location(tmp_path / "store"))
+    for key in (KEYS[0], KEYS[9]):
+        with pytest.raises(DataError, match=f"{key} .* replaced or removed since"):
+            ds[key]
+    np.testing.assert_array_equal(ds[KEYS[1]]["silhouette"], trees.expected(KEYS[1], "silhouette"))
