@@ -1,80 +1,121 @@
-"""Distances that do not suffer from the cancellation in |a|² + |b|² - 2ab.
+"""The distances between two blocks of points, from one matrix product for each part.
 
-`a` and `b` are blocks of points: (points, parts, channels).
+|a - b|² = |a|² + |b|² - 2ab is the product of the rows (-2a, |a|², 1) and (b, 1, |b|²).
 """
 
-from itertools import product
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ccgr_data.evaluation.points import TIE, UNDERFLOW, block_rows
+from ccgr_data.evaluation.points import Indices, Points
 
-#: A matrix product gives about this many distances in the time that one takes on its own.
-PRODUCT_GAIN = 16
-
-
-def paired(a: Tensor, b: Tensor, i: Tensor, j: Tensor, dtype: torch.dtype) -> Tensor:
-    """The distance from each `a[i]` to its `b[j]`, by subtraction in `dtype`."""
-    # Steps that stay in a core's cache, or that fill a GPU.
-    values = (1 << 17) * torch.get_num_threads() if a.is_cpu else 1 << 24
-    step = max(1, values // a[0].numel())
-    lengths = a.new_empty((len(i), a.shape[1]), dtype=dtype)
-    for left, right, out in zip(i.split(step), j.split(step), lengths.split(step), strict=True):
-        difference = a.index_select(0, left).to(dtype).sub_(b.index_select(0, right))
-        torch.linalg.vector_norm(difference, dim=2, out=out)
-    return lengths.sum(1, dtype=torch.float64)
+#: Distances that agree to this share are a tie.
+TIE = 1e-9
+#: What rounding may add to a squared distance, as a share of the squared lengths that cancel in it.
+ROUNDING = {torch.float32: 2.0**-21, torch.float64: 2.0**-47}
+#: The products made in one call: few enough for a CPU's cache, or enough to keep a GPU busy.
+PRODUCTS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 28}
+_ALIGNMENT = 8  # tensor cores need rows of whole 16-byte words
 
 
-def paired_bounds(a: Tensor, b: Tensor, i: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
-    """Narrow limits on the distance from each `a[i]` to its `b[j]`, in the points' own type."""
-    _, parts, channels = a.shape
-    distance = paired(a, b, i, j, a.dtype)
-    # A rounding for each addition, halved by the square root.
-    error = distance * ((channels + 16) * torch.finfo(a.dtype).eps / 4 * 1.01) + parts * UNDERFLOW
-    return distance - error, distance + error
+class Block(NamedTuple):
+    """Points on the device."""
+
+    coordinates: Tensor  # (parts, points, channels)
+    squares: Tensor  # (parts, points, 1): the squared lengths
+    blur: Tensor  # (points,): how far rounding may seem to move each
 
 
-def exact(a: Tensor, b: Tensor, wanted: Tensor) -> Tensor:
-    """The (len(a), len(b)) distances in float64, right to a tenth of a tie where `wanted`."""
-    out = torch.zeros_like(wanted, dtype=torch.float64)
-    step = block_rows(a[0].numel())
-    for top, left in product(range(0, len(a), step), range(0, len(b), step)):
-        rows, columns = slice(top, top + step), slice(left, left + step)
-        _fill(out[rows, columns], a[rows], b[columns], wanted[rows, columns].clone())
-    return out
+def read_block(points: Points, numbers: Indices, dtype: torch.dtype) -> Block:
+    coordinates = points.read(numbers, dtype)
+    squares = coordinates.square().sum(2, keepdim=True)
+    blur = squares.sqrt().sum((0, 2)) * ROUNDING[dtype] ** 0.5 + points.resolution
+    return Block(coordinates, squares, blur)
 
 
-def _fill(out: Tensor, a: Tensor, b: Tensor, wanted: Tensor) -> None:
-    """Use products while many pairs are wanted, and subtraction for the rest.
-
-    A product is accurate only for pairs that are far apart for their distance from the origin.
-    So each round moves the origin to a point that still has work, which settles its whole cluster.
-    Collapsed embeddings then cost one round for each cluster, instead of one step for each pair.
-    """
-    while True:
-        pivot = wanted.sum(1).argmax()
-        columns = wanted[pivot].nonzero()[:, 0]
-        rows = wanted[:, columns].any(1).nonzero()[:, 0]
-        block = rows[:, None], columns
-        pending = wanted[block]
-        if pending.sum() <= pending.numel() / PRODUCT_GAIN + 2 * (len(rows) + len(columns)):
-            break
-        origin = a[pivot].double()
-        low, high = _product_bounds(a[rows].double().sub_(origin), b[columns].double().sub_(origin))
-        out[block] = torch.where(pending, (low + high) / 2, out[block])
-        wanted[block] = pending & (high - low > high * (TIE / 10))
-        wanted[pivot] = False  # it is the origin, so nothing cancelled
-    i, j = wanted.nonzero().T
-    out[i, j] = paired(a, b, i, j, torch.float64)
+def factors(block: Block, *, left: bool) -> Tensor:
+    """The rows of one side of the product: (parts, points, terms)."""
+    coordinates = -2 * block.coordinates if left else block.coordinates
+    if _suits_tensor_cores(coordinates):
+        # With each point split into high + low, only low x low is too small to matter.
+        # The small terms come first, so that the running sum does not round them away.
+        high, low = _split(coordinates, 2)
+        terms, squares = [high, low, high] if left else [low, high, high], _split(block.squares, 3)
+    else:
+        terms, squares = [coordinates], [block.squares]
+    ones = [torch.ones_like(piece) for piece in squares]
+    terms += squares + ones if left else ones + squares
+    padding = -sum(term.shape[2] for term in terms) % _ALIGNMENT if coordinates.is_cuda else 0
+    return torch.cat([*terms, ones[0].new_zeros(*coordinates.shape[:2], padding)], 2)
 
 
-def _product_bounds(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    share = (a.shape[2] + 8) * torch.finfo(a.dtype).eps
-    low, high = a.new_zeros(2, len(a), len(b))
-    for left, right in zip(a.unbind(1), b.unbind(1), strict=True):
-        norms = left.square().sum(1, keepdim=True) + right.square().sum(1)
-        squares = torch.addmm(norms, left, right.T, alpha=-2)
-        low += squares.add(norms, alpha=-share).clamp_min_(0).sqrt_()
-        high += squares.add_(norms, alpha=share).sqrt_()
-    return low, high
+def distances(left: Tensor, right: Tensor) -> Tensor:
+    """From two sides' `factors`, the (left points, right points) distances, summed over parts."""
+    step = max(1, PRODUCTS_AT_ONCE[left.device.type] // (left.shape[1] * right.shape[1]))
+    sums = map(_sum_of_roots, map(_product, left.split(step), right.split(step)))
+    total = next(sums)
+    for more in sums:
+        total += more
+    return total
+
+
+def tie_limit(distance: Tensor, blur: Tensor) -> Tensor:
+    """The largest distance that ties with this one, between points whose blurs add up to `blur`."""
+    return torch.hypot(distance * (1 + TIE), blur)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Switch off autocast, TF32 and its CPU counterpart, and then restore the user's settings."""
+    # Since torch 2.9 each backend also has a setting of its own, which the general one overwrites.
+    backends = (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
+    own = [(b, b.fp32_precision) for b in backends if b and hasattr(b, "fp32_precision")]
+    try:
+        general = torch.get_float32_matmul_precision()
+    except RuntimeError:  # the user has set only a backend's own
+        general = "highest"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(general)
+        for backend, precision in own:
+            backend.fp32_precision = precision
+
+
+def _suits_tensor_cores(coordinates: Tensor) -> bool:
+    """Whether three bfloat16 products beat one in float32. Their errors cancel over long rows."""
+    return (
+        coordinates.is_cuda
+        and coordinates.dtype == torch.float32
+        and coordinates.shape[2] >= 64
+        and torch.version.cuda is not None
+        and torch.cuda.get_device_capability(coordinates.device) >= (8, 0)
+        and torch.__version__ >= "2.8"  # for `out_dtype`
+    )
+
+
+def _split(values: Tensor, count: int) -> list[Tensor]:
+    """bfloat16 pieces that add up to `values`, each holding eight more bits."""
+    piece = values.bfloat16()
+    return [piece] if count == 1 else [piece, *_split(values - piece, count - 1)]
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype == torch.bfloat16:
+        return torch.bmm(left, right.mT, out_dtype=torch.float32)
+    return torch.bmm(left, right.mT)
+
+
+def _sum_of_roots(squares: Tensor) -> Tensor:
+    """Over the parts. Rounding can leave a square just below zero."""
+    if len(squares) == 1:
+        return squares[0].abs_().sqrt_()
+    if squares.is_cuda and squares.dtype == torch.float32:
+        # A GPU waits for its memory, and this norm, (Σ √|x|)², passes over it only once.
+        return torch.linalg.vector_norm(squares, 0.5, dim=0).sqrt_()
+    return squares.abs_().sqrt_().sum(0)

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from ccgr_data.catalog.keys import Codes, format_key, parse_key
+from ccgr_data.catalog.keys import CELLS, Codes, format_key, parse_key
 from ccgr_data.catalog.selection import as_list
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.store.partition import read_partition
@@ -16,7 +15,7 @@ Gallery = str | os.PathLike[str] | Iterable[str]
 METRICS = ("euclidean", "cosine")
 
 
-def as_texts(values: Any) -> list[str]:
+def as_texts(values: object) -> list[str]:
     """Names as strings, also when they were saved as bytes."""
     return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in as_list(values)]
 
@@ -24,11 +23,17 @@ def as_texts(values: Any) -> list[str]:
 def _parse(keys: Iterable[str]) -> Codes:
     texts = as_texts(keys)
     codes = np.empty(len(texts), np.int32)
+    # Each spelling of a subject or a cell is parsed once, which saves seconds on the full test set.
+    subjects: dict[str, int] = {}
+    cells: dict[str, int] = {}
     for row, key in enumerate(texts):
-        try:
-            codes[row] = parse_key(key)
-        except UsageError as error:
-            raise DataError(f"Key {row} is not a CCGR sequence. {error}") from None
+        subject, _, cell = key.partition("/")
+        if not (cell and subject in subjects and cell in cells):
+            try:
+                subjects[subject], cells[cell] = divmod(parse_key(key), CELLS)
+            except UsageError as error:
+                raise DataError(f"Key {row} is not a CCGR sequence. {error}") from None
+        codes[row] = subjects[subject] * CELLS + cells[cell]
     return codes
 
 

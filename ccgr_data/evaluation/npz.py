@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 _CHUNK = 1 << 22
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields that follow it
@@ -25,11 +26,11 @@ def map_member(path: Path, name: str) -> NDArray[Any]:
                 shutil.copyfileobj(member, copy, _CHUNK)
                 copy.seek(0)
                 return _map(copy, info.file_size)
-        while member.read(_CHUNK):  # reading to the end checks the CRC, which a map would not
-            pass
     with path.open("rb") as file:
         file.seek(info.header_offset)
         file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), 1)
+        if zlib_ng.crc32(np.memmap(path, "u1", "r", file.tell(), info.file_size).data) != info.CRC:
+            raise ValueError(f"{name} does not match its checksum")
         return _map(file, info.file_size)
 
 

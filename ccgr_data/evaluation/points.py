@@ -6,26 +6,25 @@ between whole embeddings orders pairs just as the mean cosine distance does.
 """
 
 import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from ccgr_data.catalog.keys import Codes, format_key
+from ccgr_data._runtime.cores import cores
 from ccgr_data.errors import DataError
 
-Rows = NDArray[np.intp]
+Indices = NDArray[np.intp]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
-#: Eight times the paper's largest embedding. The error bounds of the distances rely on it.
+#: Eight times the paper's largest embedding. It keeps every sum of squares within float32's range.
 MOST_VALUES = 1 << 17
-#: Distances that agree to this share are a tie.
-TIE = 1e-9
-#: Points are scaled by a power of two to just below 2**_TOP, so that in float32 no sum of squares
-#: overflows, and underflow moves no part's distance by as much as UNDERFLOW.
-_TOP = 48
-UNDERFLOW = 2.0**-52
+_SAMPLE = 63
 
 
 def block_rows(values: int) -> int:
@@ -33,7 +32,15 @@ def block_rows(values: int) -> int:
     return min(1024, max(1, (1 << 22) // values))
 
 
-def as_array(embeddings: Any) -> NDArray[Any] | Tensor:
+def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    """Copy to the device, without waiting for the work that is queued there."""
+    tensor = torch.as_tensor(values)
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def as_array(embeddings: ArrayLike | Tensor) -> NDArray[Any] | Tensor:
     """Check the type and shape of a user's embeddings, without copying them."""
     try:
         array = embeddings.detach() if isinstance(embeddings, Tensor) else np.asarray(embeddings)
@@ -52,13 +59,17 @@ def as_array(embeddings: Any) -> NDArray[Any] | Tensor:
 
 
 class Points:
-    """The embeddings of `rows`, numbered from 0 in that order. `codes` are theirs."""
+    """The embeddings of `rows`, numbered from 0 in that order. `name_of` names one in an error.
+
+    Points are moved and scaled so that a typical one lies about 1 from the origin, where products
+    lose the least precision. Medians decide what is typical, so an outlier affects no other point.
+    """
 
     def __init__(
         self,
         embeddings: NDArray[Any] | Tensor,
-        rows: Rows,
-        codes: Codes,
+        rows: Indices,
+        name_of: Callable[[int], str],
         *,
         cosine: bool,
         flatten: bool,
@@ -66,58 +77,67 @@ class Points:
     ) -> None:
         self._embeddings, self._rows = embeddings, rows
         self._cosine, self._flatten = cosine, flatten
-        self.codes, self.device = codes, device
+        self.device = device
         self.values = math.prod(embeddings.shape[1:])
-        narrow = str(embeddings.dtype).endswith("float32") or embeddings.dtype.itemsize < 4
-        self.dtype = torch.float32 if narrow and not cosine else torch.float64
-        self.largest = self._scan()
-        most = 127 if self.dtype == torch.float32 else 1023
-        self._scale = 2.0 ** min(_TOP - math.frexp(self.largest)[1], most)
+        self.largest = self._largest_value(name_of)
 
-        sample = self.read(np.linspace(0, len(rows) - 1, 31).astype(np.intp))
-        #: Products lose least precision near the origin. A median is not moved by a few outliers.
-        self.centre = sample.sort(0).values[len(sample) // 2].clone()
-        self.parts, self.channels = self.centre.shape
-        # Unit vectors are rounded, so parallel embeddings may end up a few ulps apart.
-        self._floor = 2.0**-47 * float(sample[0].norm()) if cosine else 8 * UNDERFLOW * self.parts
+        spread = np.linspace(0, len(rows) - 1, _SAMPLE).astype(np.intp)
+        sample = self._shaped(spread, torch.float64)
+        self._centre = sample.sort(1).values[:, _SAMPLE // 2, None].clone()
+        self.parts, _, self.channels = sample.shape
+        offsets = (sample - self._centre).abs().amax((0, 2))
+        typical = offsets[offsets > 0].median() if offsets.any() else self._centre.abs().max()
+        most = 127 if self._fetch(rows[:1]).itemsize <= 4 else 1023
+        self._scale = 2.0 ** min(-math.frexp(float(typical))[1], most)
+        #: Points this near are the same: rounding leaves parallel unit vectors a little apart.
+        self.resolution = 2.0**-48 * float(sample[0, 0].norm()) * self._scale if cosine else 0.0
 
-    def read(self, numbers: Rows) -> Tensor:
-        """(points, parts, channels), on the device."""
-        block = self._fetch(self._rows[numbers]).to(self.device)
-        block = block.reshape(len(block), self.values if self._flatten else block.shape[1], -1).mT
-        block = block.to(self.dtype, memory_format=torch.contiguous_format).contiguous()
-        block = block.mul_(self._scale)
+    def read(self, numbers: Indices, dtype: torch.dtype) -> Tensor:
+        """(parts, points, channels), on the device."""
+        block = self._shaped(numbers, dtype)
+        block.sub_(self._centre.to(block.dtype)).mul_(self._scale)
+        # An outlier is brought in to where its square is finite. It is still far from the rest.
+        farthest = torch.finfo(dtype).max ** 0.25
+        return block.clamp_(-farthest, farthest).to(dtype)
+
+    def _shaped(self, numbers: Indices, least: torch.dtype) -> Tensor:
+        block = upload(self._fetch(self._rows[numbers]), self.device)
+        block = block.reshape(len(block), self.values if self._flatten else block.shape[1], -1)
+        dtype = torch.float64 if self._cosine else torch.promote_types(block.dtype, least)
         if not self._cosine:
-            return block
-        length = torch.linalg.vector_norm(block, dim=2, keepdim=True)
+            return block.permute(2, 0, 1).contiguous().to(dtype)
+        block = block.to(dtype)
+        largest = block.abs().amax(1, keepdim=True)
+        empty = largest == 0
+        block.div_(largest + empty)  # first, or the length might overflow
+        block.div_(torch.linalg.vector_norm(block, dim=1, keepdim=True) + empty)
         # A part that is all zeros gets an axis of its own, at right angles to every other part.
-        empty = length == 0
-        return torch.cat([block.div_(length + empty), empty], 2).flatten(1).unsqueeze(1)
+        return torch.cat([block, empty], 1).flatten(1)[None]
 
-    def reach(self, distance: Tensor) -> Tensor:
-        """The largest distance that ties with this one."""
-        return distance * (1 + TIE) + self._floor
-
-    def _fetch(self, rows: Rows) -> Tensor:
+    def _fetch(self, rows: Indices) -> Tensor:
+        """A copy of these rows, in a floating-point type."""
         if isinstance(self._embeddings, Tensor):
-            block = self._embeddings[torch.from_numpy(rows)]
-            return block if block.is_floating_point() else block.to(self.dtype)
+            block = self._embeddings[upload(rows, self._embeddings.device)]
+            return block if block.is_floating_point() else block.double()
         array = self._embeddings[rows]
         usual = array.dtype in (np.float16, np.float32, np.float64)
         return torch.from_numpy(array if usual else array.astype(np.float64))
 
-    def _scan(self) -> float:
-        """The largest magnitude. Refuses NaN and infinity."""
+    def _largest_value(self, name_of: Callable[[int], str]) -> float:
+        """Refuses NaN and infinity."""
+
+        def magnitudes(numbers: Indices) -> Floats:
+            block = self._fetch(self._rows[numbers]).abs_()
+            return block.flatten(1).amax(1).double().numpy(force=True)
+
         order, step = np.argsort(self._rows), block_rows(self.values)
-        sizes = np.empty(len(order))
-        for start in range(0, len(order), step):
-            numbers = order[start : start + step]
-            block = self._fetch(self._rows[numbers]).abs_().flatten(1)
-            sizes[numbers] = block.amax(1).double().cpu().numpy()
-        if len(bad := np.flatnonzero(~np.isfinite(sizes))):
+        blocks = np.split(order, range(step, len(order), step))
+        with ThreadPoolExecutor(min(4, cores())) as pool:
+            sizes = np.concatenate(list(pool.map(magnitudes, blocks)))
+        if len(bad := order[~np.isfinite(sizes)]):
             raise DataError(
                 f"Embeddings must be finite, but {len(bad):,} of {len(sizes):,} hold NaN or "
-                f"infinity, such as {format_key(self.codes[bad[0]])} (row {self._rows[bad[0]]}). "
+                f"infinity, such as {name_of(bad[0])} (row {self._rows[bad[0]]}). "
                 "Look for a diverged run, or an overflow in float16."
             )
         return float(sizes.max())

@@ -11,17 +11,21 @@ from numpy.typing import NDArray
 
 from ccgr_data._runtime import ranks
 from ccgr_data._runtime.devices import compute_device
-from ccgr_data.catalog.keys import CELLS, Codes
+from ccgr_data.catalog.keys import CELLS, Codes, format_key
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.presets import lowest_hashes
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import published
-from ccgr_data.evaluation.grid import check_grid, density, grid_hits, grid_scores
+from ccgr_data.evaluation.averages import grid_averages
+from ccgr_data.evaluation.distances import full_precision
+from ccgr_data.evaluation.grid import Grid, density
 from ccgr_data.evaluation.inputs import METRICS, Gallery, read_gallery, sequence_codes
 from ccgr_data.evaluation.points import Points, as_array
+from ccgr_data.evaluation.probes import GRID_FIGURES, probe_table, tallies
 from ccgr_data.evaluation.provenance import Provenance
 from ccgr_data.evaluation.report import GridReport, RetrievalReport
-from ccgr_data.evaluation.retrieval import FIGURES, retrieval_figures
+from ccgr_data.evaluation.retrieval import RESULT, Entries, rank_gallery
+from ccgr_data.evaluation.tiles import count_hits, float32_will_do
 
 _DENSE = 0.25
 _PROBE_SALT = 0  # the presets' draws use 1 to 3
@@ -85,10 +89,15 @@ def evaluate(
         device = array.device
     target = compute_device(device, may_share=True)
     joined = ranks.joined() if distributed else nullcontext(ranks.Rank(0, 1))
-    with joined as rank, torch.no_grad(), torch.autocast(target.type, enabled=False):
+    with joined as rank, full_precision(target):
         gather = ranks.gather if distributed else lambda value: [value]
         points = Points(
-            array, rows, codes, cosine=metric == "cosine", flatten=flatten, device=target
+            array,
+            rows,
+            lambda n: format_key(codes[n]),
+            cosine=metric == "cosine",
+            flatten=flatten,
+            device=target,
         )
         if len(set(gather((zlib.crc32(codes.tobytes()), points.largest, repr(facts))))) > 1:
             raise UsageError(
@@ -96,12 +105,20 @@ def evaluate(
                 "Gather the embeddings first, or pass distributed=False to score each share alone."
             )
         if protocol == "retrieval":
-            return _retrieval(points, listed, rank, gather, facts)
+            return _retrieval(points, codes, listed, rank, gather, facts)
         easy = protocol == "easy"
-        check_grid(codes, points.values, easy=easy)
-        hits = _total(gather(grid_hits(points, rank, easy=easy)))
-    caveat = published.grid_caveat(codes)
-    return GridReport(**facts, caveat=caveat, **grid_scores(hits, codes, easy=easy))
+        chosen = np.ones(len(codes), bool)
+        grid = Grid(codes, chosen, points.values, easy=easy)
+        dtype = (
+            torch.float32 if all(gather(float32_will_do(points, grid.members))) else torch.float64
+        )
+        hits = _total(
+            gather(count_hits(points, grid.members, grid.wanted, grid.columns, dtype, rank))
+        )
+    columns, tables = grid_averages(grid.by_sequence(hits), codes, chosen, easy=easy)
+    figures = {n: t.percent() for n, t in tallies(probe_table(codes, {}, columns)).items()}
+    fields: dict[str, Any] = dict.fromkeys(GRID_FIGURES) | figures | tables | facts
+    return GridReport(caveat=published.grid_caveat(codes), **fields)
 
 
 def _seen_subjects(provenance: Provenance | None, codes: Codes) -> int | None:
@@ -130,12 +147,12 @@ def _choose_protocol(given: str | None, codes: Codes, listed: Codes | None, one_
 
 def _retrieval(
     points: Points,
+    codes: Codes,
     listed: Codes | None,
     rank: ranks.Rank,
     gather: Callable[[Any], list[Any]],
     facts: dict[str, Any],
 ) -> RetrievalReport:
-    codes = points.codes
     if listed is None:
         in_gallery = ~np.isin(codes, lowest_hashes(codes, _PROBE_SALT, 1))
     else:
@@ -153,10 +170,13 @@ def _retrieval(
             f"A gallery needs at least two subjects, or every probe is a hit; these {len(codes):,} "
             "sequences have gallery entries of one. Check that the gallery list is for this data."
         )
-    figures = _total(gather(retrieval_figures(points, probes, gallery, rank))).mean(0)
+    everything = Entries(points, np.arange(len(codes)), codes // CELLS)
+    found = np.concatenate(
+        gather(rank_gallery(everything.take(probes), everything.take(gallery), rank))
+    )
+    table = probe_table(codes[probes], {}, {name: found[name] for name in RESULT.names or ()})
     return RetrievalReport(
-        **facts,
-        **dict(zip(FIGURES, figures.tolist(), strict=True)),
+        **facts | {name: tally.percent() for name, tally in tallies(table).items()},
         caveat=published.retrieval_caveat(codes, listed),
         probes=len(probes),
         gallery=len(gallery),

@@ -1,6 +1,10 @@
-"""The retrieval protocol: each probe against one gallery that may hold several true matches."""
+"""The retrieval protocol: each probe against one gallery that may hold several true matches.
+
+It has few distances to find, so it works in float64.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,68 +13,95 @@ from torch import Tensor
 
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.catalog.keys import CELLS
-from ccgr_data.evaluation.distances import exact
-from ccgr_data.evaluation.points import Points, Rows, block_rows
+from ccgr_data.evaluation.distances import distances, factors, read_block, tie_limit
+from ccgr_data.evaluation.points import Indices, Points, block_rows, upload
 
-FIGURES = ("rank1", "rank5", "rank10", "map", "minp", "minp_authors")
-
-
-def retrieval_figures(
-    points: Points, probes: Rows, gallery: Rows, rank: Rank
-) -> NDArray[np.float64]:
-    """(probes, FIGURES), with zeros for the probes of other ranks. Every probe has a match."""
-    figures = np.zeros((len(probes), len(FIGURES)))
-    mine = np.array_split(np.arange(len(probes)), rank.world_size)[rank.rank]
-    step = block_rows(points.values)
-    with progress("Scoring", len(mine) * len(gallery), show=rank.rank == 0) as advance:
-        for start in range(0, len(mine), step):
-            chosen = mine[start : start + step]
-            block = _Probes(points, probes[chosen])
-            reach = block.reach_of_matches(gallery)
-            # passed[p, k] counts the wrong entries that come just before probe p's k-th match.
-            passed = reach.new_zeros(len(reach), reach.shape[1] + 1)
-            for distances, wrong in block.distances(gallery, matches=False):
-                passed.scatter_add_(1, torch.searchsorted(reach, distances), wrong.double())
-                advance(wrong.numel())
-            figures[chosen] = _figures(passed.cumsum(1)[:, :-1], reach.isfinite()).cpu().numpy()
-    return figures
+#: One probe's result. Ranks count from 1, and the nearest entries are numbers of gallery points.
+RESULT = np.dtype(
+    [
+        ("rank", np.int64),
+        ("last_rank", np.int64),
+        ("matches", np.int64),
+        ("average_precision", np.float64),
+        ("nearest_true", np.int64),
+        ("nearest_wrong", np.int64),
+    ]
+)
+Results = NDArray[np.void]
 
 
-class _Probes:
-    """A block of probes."""
+class Entries(NamedTuple):
+    """Some of the points, and the subject of each."""
 
-    def __init__(self, points: Points, numbers: Rows) -> None:
-        self._points = points
-        self._block = points.read(numbers)
-        self._subjects = points.codes[numbers] // CELLS
+    points: Points
+    numbers: Indices
+    subjects: NDArray[np.integer]
 
-    def distances(self, gallery: Rows, *, matches: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """The distances to the true matches or to the rest, and their mask, a block at a time."""
-        step = block_rows(self._points.values)
-        for start in range(0, len(gallery), step):
-            numbers = gallery[start : start + step]
-            same = self._subjects[:, None] == self._points.codes[numbers] // CELLS
-            wanted = torch.from_numpy(same == matches).to(self._points.device)
-            yield exact(self._block, self._points.read(numbers), wanted), wanted
+    def take(self, which: Indices | slice) -> "Entries":
+        return Entries(self.points, self.numbers[which], self.subjects[which])
 
-    def reach_of_matches(self, gallery: Rows) -> Tensor:
-        """For each probe, the reach of its matches from near to far, padded with infinity."""
-        subjects = self._points.codes[gallery] // CELLS
-        most = int(np.bincount(subjects)[self._subjects].max())
-        found = self._block.new_full((len(self._block), most), torch.inf, dtype=torch.float64)
-        relevant = gallery[np.isin(subjects, self._subjects)]
-        for distances, wanted in self.distances(relevant, matches=True):
-            merged = torch.cat([found, distances.masked_fill_(~wanted, torch.inf)], 1)
-            found = merged.topk(most, largest=False).values
-        return self._points.reach(found)
+    def blocks(self) -> Iterator["Entries"]:
+        step = block_rows(self.points.values)
+        return (self.take(slice(at, at + step)) for at in range(0, len(self.numbers), step))
 
 
-def _figures(wrong_before: Tensor, is_match: Tensor) -> Tensor:
-    matches = is_match.sum(1)
-    nth = is_match.cumsum(1)
-    places = wrong_before + nth  # from 1
-    precision = (nth / places * is_match).sum(1) / matches
+def rank_gallery(probes: Entries, gallery: Entries, rank: Rank) -> Results:
+    """The results of this rank's run of the probes. Each needs a true match and a wrong one."""
+    mine = probes.take(np.array_split(np.arange(len(probes.numbers)), rank.world_size)[rank.rank])
+    found = []
+    with progress(
+        "Scoring", len(mine.numbers) * len(gallery.numbers), show=not rank.rank
+    ) as advance:
+        for block in mine.blocks():
+            found.append(_rank_block(block, gallery))
+            advance(len(block.numbers) * len(gallery.numbers))
+    rows = torch.cat(found).tolist() if found else []
+    return np.array(list(map(tuple, rows)), RESULT)
+
+
+def _rank_block(probes: Entries, gallery: Entries) -> Tensor:
+    """(probes, RESULT's fields). One pass finds the true matches, and one places the rest."""
+    device = probes.points.device
+    block = read_block(probes.points, probes.numbers, torch.float64)
+    left, subjects = factors(block, left=True), upload(probes.subjects, device)[:, None]
+
+    def tiles(entries: Entries) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        for some in entries.blocks():
+            other = read_block(some.points, some.numbers, torch.float64)
+            tile = distances(left, factors(other, left=False))
+            same = subjects == upload(some.subjects, device)
+            yield tile, same, block.blur[:, None] + other.blur, upload(some.numbers, device)
+
+    most = int(np.bincount(gallery.subjects)[probes.subjects].max())
+    limits = left.new_full((len(subjects), most), torch.inf)  # of the matches, from near to far
+    true, wrong = _Nearest(limits), _Nearest(limits)
+    relevant = gallery.take(np.flatnonzero(np.isin(gallery.subjects, probes.subjects)))
+    for tile, same, blur, numbers in tiles(relevant):
+        true.update(tile.masked_fill_(~same, torch.inf), numbers)
+        limits = torch.cat([limits, tie_limit(tile, blur)], 1).topk(most, largest=False).values
+
+    # passed[p, k] counts the wrong entries that come just before probe p's k-th match.
+    passed = limits.new_zeros(len(limits), most + 1)
+    for tile, same, _, numbers in tiles(gallery):
+        passed.scatter_add_(1, torch.searchsorted(limits, tile), (~same).double())
+        wrong.update(tile.masked_fill_(same, torch.inf), numbers)
+
+    is_match = limits.isfinite()
+    matches, nth = is_match.sum(1), is_match.cumsum(1)
+    places = passed.cumsum(1)[:, :-1] + nth
     last = places.gather(1, matches[:, None] - 1)[:, 0]
-    hits = [(places[:, 0] <= rank).double() for rank in (1, 5, 10)]
-    return 100 * torch.stack([*hits, precision, matches / last, (matches + 1) / (2 * last)], 1)
+    precision = 100 * ((nth / places * is_match).sum(1) / matches)
+    return torch.stack([places[:, 0], last, matches, precision, true.number, wrong.number], 1)
+
+
+class _Nearest:
+    """For each row, the nearest entry of the tiles so far."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._distance = like.new_full((len(like),), torch.inf)
+        self.number = like.new_zeros(len(like), dtype=torch.int64)
+
+    def update(self, tile: Tensor, numbers: Tensor) -> None:
+        distance, column = tile.min(1)
+        self.number = torch.where(distance < self._distance, numbers[column], self.number)
+        self._distance = torch.minimum(distance, self._distance)

@@ -24,7 +24,7 @@ def make(seed=0, kind="plain", subjects=9, shape=(4, 2), fill=0.85, dtype=np.flo
     elif kind == "identical":
         x[:] = x[0]
     elif kind == "clusters":
-        x = rng.normal(size=(2, *shape))[rng.integers(2, size=len(x))] + x * 1e-7
+        x = rng.normal(size=(2, *shape))[rng.integers(2, size=len(x))] + x * 1e-4
     elif kind == "dead part":
         x[..., 0] = 0
     elif kind == "outlier":

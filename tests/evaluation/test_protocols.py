@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccgr_data import DataError, UsageError, catalog, evaluate
-from ccgr_data.evaluation import grid, load_embeddings
+from ccgr_data.evaluation import load_embeddings, tiles
 from tests.evaluation import reference
 from tests.evaluation.reference import KINDS, check, make
 
@@ -57,8 +57,9 @@ def test_retrieval_agrees_with_brute_force(device, case, options, step):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_crowded_cells_in_small_tiles_with_reduced_precision_allowed(kind, device, monkeypatch):
-    monkeypatch.setattr(grid, "HELD_BYTES", 220_000)
-    monkeypatch.setitem(grid.TILE_PAIRS, device, 3200)
+    monkeypatch.setattr(tiles, "_room_for_cells", lambda device: 50_000)
+    monkeypatch.setitem(tiles.TILE_SIDE, device, 80)
+    monkeypatch.setattr(tiles, "_TRIAL_SIDE", 200)
     data = make(kind=kind, subjects=40, shape=(64, 2))
     torch.set_float32_matmul_precision("medium")  # TF32 on a GPU, bfloat16 on some CPUs
     try:
@@ -70,8 +71,7 @@ def test_crowded_cells_in_small_tiles_with_reduced_precision_allowed(kind, devic
 
 
 def test_retrieval_over_several_blocks(monkeypatch):
-    for module in ("retrieval", "distances"):
-        monkeypatch.setattr(f"ccgr_data.evaluation.{module}.block_rows", lambda values: 7)
+    monkeypatch.setattr("ccgr_data.evaluation.retrieval.block_rows", lambda values: 7)
     embeddings, keys = make()
     report = evaluate(embeddings, keys, gallery=keys[:70])
     check(report, reference.retrieval(embeddings, keys, keys[:70]))
