@@ -1,54 +1,75 @@
 """Time the library on a tree of pickles in the download's layout.
 
-    python -m benchmarks TREE [SECTION...]
+    python -m benchmarks TREE [SECTION...] [--release CHECKOUT] [--keep FOLDER]
 
-The tree needs 64 x 64 silhouettes, parsing and pose, and at least 8 train subjects.
-It runs on Linux, with `minio` on the PATH.
+The tree needs 64 x 64 silhouettes, parsing and pose. It runs on Linux. The s3 sections and `width`
+need `minio` on the PATH.
 """
 
 import argparse
 import os
 import tempfile
+import time
 import warnings
-from functools import partial
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import local, remote, width
+from benchmarks.inputs import Inputs
+from tests import servers
+
+# Imported when they run, so that a section needs only its own peers installed.
+SECTIONS = {
+    "memory": "local.memory",  # first, while this process is still small
+    "ingest": "local.ingesting",
+    "open": "local.opening",
+    "identity": "disk.identity_batches",
+    "pass": "disk.shuffled_pass",
+    "slow-reads": "disk.slow_reads",
+    "cold": "disk.cold",
+    "many-cores": "disk.many_cores",
+    "s3-filter": "remote.filtered",
+    "s3-mini": "remote.into_an_empty_cache",
+    "s3-dense": "remote.with_no_cache",
+    "s3-latency": "remote.with_latency",
+    "s3-cache": "remote.warm_cache",
+    "s3-faults": "remote.with_faults",
+    "width": "width.loaders",
+    "rgb": "width.video",
+    "commands": "width.commands",
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tree", type=Path)
-    parser.add_argument("sections", nargs="*", help="Default: all of them.")
-    arguments = parser.parse_args()
+    parser.add_argument("sections", nargs="*", help=f"Default: all of {', '.join(SECTIONS)}.")
+    parser.add_argument("--release", type=Path, help="A checkout to time beside this one.")
+    parser.add_argument("--keep", type=Path, help="Keep the stores here, for later runs.")
+    parser.add_argument(
+        "--size",
+        choices=["small", "usual", "large"],
+        default="usual",
+        help="small only checks that sections run. large adds full stores to width and commands.",
+    )
+    given = parser.parse_args()
+    if unknown := set(given.sections) - SECTIONS.keys():
+        parser.error(f"no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
     warnings.filterwarnings("ignore", "This DataLoader will create|lance is not fork-safe")
-    with tempfile.TemporaryDirectory() as folder, remote.served(Path(folder)) as endpoint:
-        tree, scratch = arguments.tree, Path(folder)
-        root = scratch / "store"
+    # Nothing here may reach any server but our own.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        del os.environ[name]
+    os.environ.update(servers.ENVIRONMENT)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
         os.environ["CCGR_CACHE"] = str(scratch / "cache")
-        sections = {
-            "ingest": partial(local.ingesting, tree, root),
-            "memory": partial(local.memory, root),  # early, while this process is still small
-            "open": partial(local.opening, scratch),
-            "pass": partial(local.shuffled_pass, root, scratch),
-            "identity": partial(local.identity_batches, tree, root),
-            "s3-filter": partial(remote.filtered, tree, endpoint),
-            "s3-first-touch": partial(remote.first_touch, root, endpoint),
-            "s3-latency": partial(remote.with_latency, endpoint),
-            "s3-cache": partial(remote.warm_cache, root, endpoint, scratch),
-            "s3-faults": partial(remote.with_faults, root, endpoint),
-            "width": partial(width.everything, tree, scratch),
-        }
-        wanted = set(arguments.sections or sections)
-        if unknown := wanted - sections.keys():
-            parser.error(f"no section {min(unknown)!r}; choose from {', '.join(sections)}")
-        # These two make the stores that the others read.
-        wanted |= {"ingest"} if wanted - {"open", "width"} else set()
-        wanted |= {"s3-filter"} if any(name.startswith("s3") for name in wanted) else set()
-        for name, section in sections.items():
-            if name in wanted:
+        kept = given.keep or scratch
+        with Inputs(given.tree, kept, scratch, given.release, given.size) as inputs:
+            for name in (name for name in SECTIONS if name in (given.sections or SECTIONS)):
                 print(f"\n== {name}", flush=True)
-                section()
+                start = time.perf_counter()
+                module, function = SECTIONS[name].split(".")
+                getattr(import_module(f"benchmarks.{module}"), function)(inputs)
+                print(f"    The section took {time.perf_counter() - start:.0f} s.", flush=True)
 
 
 if __name__ == "__main__":

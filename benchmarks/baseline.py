@@ -5,9 +5,10 @@ It unpickles the tree, so give it only a tree that you trust.
 
 import pickle
 import random
+import time
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 
 
 class Pickles(Dataset[tuple[np.ndarray, int]]):
-    def __init__(self, tree: Path) -> None:
+    def __init__(self, tree: Path, delay: float) -> None:
+        self.delay = delay
         paths = sorted(Path(tree).glob("*/*/*/*sil*.pkl"))
         self.paths = [path for path in paths if int(path.parts[-4]) <= 600]
         subjects = sorted({path.parts[-4] for path in self.paths})
@@ -27,8 +29,13 @@ class Pickles(Dataset[tuple[np.ndarray, int]]):
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        if self.delay:
+            time.sleep(self.delay)
         with self.paths[index].open("rb") as file:
             return pickle.load(file), self.labels[index]
+
+
+_listed = cache(Pickles)
 
 
 class IdentitySampler:
@@ -56,9 +63,14 @@ def collate(items: list[tuple[np.ndarray, int]], floats: bool) -> tuple[torch.Te
     return torch.from_numpy(clips), torch.tensor([label for _, label in items])
 
 
-def pickle_loader(tree: Path, workers: int = 0, floats: bool = True, **options: Any) -> DataLoader:
-    """Endless (clips, labels) for 8 train subjects x 16 sequences x 30 frames."""
-    dataset = Pickles(tree)
+def pickle_loader(
+    tree: Path, workers: int = 0, floats: bool = True, delay: float = 0, **options: Any
+) -> DataLoader:
+    """Endless (clips, labels) for 8 train subjects x 16 sequences x 30 frames.
+
+    `delay` is added to the reading of each file.
+    """
+    dataset = _listed(tree, delay)
     return DataLoader(
         dataset,
         batch_sampler=IdentitySampler(dataset.labels, 8, 16),

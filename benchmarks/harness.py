@@ -1,16 +1,17 @@
 """Timing contenders fairly, and printing results beside their targets."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice, repeat
-from typing import Any
-
-import zstandard
-
-from ccgr_data._runtime.threads import read_ahead
+from typing import Any, TypeVar
 
 ROUNDS = 5
+
+T = TypeVar("T")
+#: Does some work, and returns the seconds that count.
+Trial = Callable[[], float]
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -27,36 +28,50 @@ def forever(passes: Iterable[Any]) -> Iterator[Any]:
     return chain.from_iterable(repeat(passes))
 
 
-def per_item(make: Callable[[], Iterable[Any]], count: int, warm: int = 10) -> Callable[[], float]:
-    """A trial: seconds an item over `count` items of a new stream, after `warm` untimed ones."""
+def wall_and_cpu(make: Callable[[], Iterable[Any]], count: int, warm: int) -> tuple[float, float]:
+    """Seconds an item over `count` items of a new stream, after `warm` untimed ones.
 
-    def trial() -> float:
-        items = iter(make())
-        drain(items, warm)
-        return seconds(lambda: drain(items, count)) / count
+    The second figure is the CPU time of all of this process's threads.
+    """
+    items = chain.from_iterable(make() for _ in range(1))  # with no warming, making it is timed
+    drain(items, warm)
+    start = time.process_time()
+    taken = seconds(lambda: drain(items, count))
+    return taken / count, (time.process_time() - start) / count
 
-    return trial
+
+def per_item(make: Callable[[], Iterable[Any]], count: int, warm: int = 10) -> Trial:
+    return lambda: wall_and_cpu(make, count, warm)[0]
 
 
-def race(trials: Mapping[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:
-    """The median of each trial. They take turns, so that the machine's moods touch all alike."""
-    results = [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
-    return {name: statistics.median(result[name] for result in results) for name in trials}
+def take_turns(
+    trials: Mapping[str, Callable[[], T]], rounds: int, budget: float = math.inf
+) -> dict[str, list[T]]:
+    """Each trial's results. They take turns, so that the machine's moods touch all alike.
+
+    After the first, no round starts that would end more than `budget` seconds from now.
+    """
+    results: dict[str, list[T]] = {name: [] for name in trials}
+    start = time.perf_counter()
+    for done in range(1, rounds + 1):
+        for name, trial in trials.items():
+            results[name].append(trial())
+        if done < rounds and (time.perf_counter() - start) * (done + 1) / done > budget:
+            print(f"    Time allowed {done} of {rounds} rounds.")
+            break
+    return results
+
+
+def race(
+    trials: Mapping[str, Trial], rounds: int = ROUNDS, budget: float = math.inf
+) -> dict[str, float]:
+    """The median of each trial."""
+    results = take_turns(trials, rounds, budget)
+    return {name: statistics.median(times) for name, times in results.items()}
 
 
 def best(times: Mapping[str, float], prefix: str) -> float:
     return min(time for name, time in times.items() if name.startswith(prefix))
-
-
-def bare_zstd(batches: Iterable[list[Any]], threads: int) -> Iterator[None]:
-    """The floor: decompress members that are already in memory, and throw the result away."""
-
-    def decompress(members: list[Any]) -> None:
-        decompressor = zstandard.ZstdDecompressor()
-        for member in members:
-            decompressor.decompress(member)
-
-    return read_ahead(decompress, batches, threads, threads + 1)
 
 
 def show(times: Mapping[str, float], unit: str = "ms a batch", scale: float = 1e3) -> None:
@@ -68,3 +83,11 @@ def judge(what: str, value: float, *, at_least: float = 0, at_most: float = 0) -
     met = value >= at_least if at_least else value <= at_most
     target = f"at least {at_least:g}" if at_least else f"at most {at_most:g}"
     print(f"{'met   ' if met else 'MISSED'} {what}: {value:,.2f} ({target})", flush=True)
+
+
+def judge_speed(times: Mapping[str, float], ours: str, peer: str, at_least: float) -> None:
+    """How many times as fast `ours` is as the best of the trials whose names start with `peer`."""
+    if any(name.startswith(peer) for name in times):
+        judge(f"{ours} / {peer}", best(times, peer) / times[ours], at_least=at_least)
+    else:
+        print(f"not run {ours} / {peer}")

@@ -1,6 +1,6 @@
-"""webdataset and LitData on our own compressed members, with as lean a decoder as ours."""
+"""webdataset and LitData on our own zstd members, with as lean a decoder as ours."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,22 @@ import torch
 import webdataset as wds
 import zstandard
 
+from ccgr_data._runtime.private import shared_storage
+from ccgr_data._runtime.threads import read_ahead
+
 _decompressor = zstandard.ZstdDecompressor()
 _random = np.random.default_rng(0)
+
+
+def bare_zstd(batches: Iterable[list[Any]], threads: int) -> Iterator[None]:
+    """The floor: decompress members that are already in memory, and throw the result away."""
+
+    def decompress(members: list[Any]) -> None:
+        decompressor = zstandard.ZstdDecompressor()
+        for member in members:
+            decompressor.decompress(member)
+
+    return read_ahead(decompress, batches, threads, threads + 1)
 
 
 def clip(member: bytes) -> np.ndarray:
@@ -25,7 +39,7 @@ def clip(member: bytes) -> np.ndarray:
 def batch_of(members: list[bytes]) -> torch.Tensor:
     batch = torch.empty(len(members), 30, 64, 44, dtype=torch.uint8)
     if torch.utils.data.get_worker_info():
-        batch = batch.new(batch._typed_storage()._new_shared(batch.numel())).view(batch.shape)
+        batch = batch.new().set_(shared_storage(batch.numel())).view(batch.shape)
     for slot, member in zip(batch.numpy(), members, strict=True):
         slot[:] = clip(member)
     return batch

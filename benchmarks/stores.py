@@ -2,6 +2,8 @@
 
 import hashlib
 import itertools
+import os
+import shutil
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,15 +16,22 @@ from ccgr_data.store.index import ROW, encode_index
 from ccgr_data.store.manifest import MANIFEST, Contents, Index, Manifest, Shard
 
 
-def link_tree(tree: Path, codes: Iterable[int], folder: Path, pattern: str = "*.pkl") -> Path:
-    """A download with these sequences, whose files are links to the tree's, taken in turn."""
+def link_tree(
+    tree: Path, codes: Iterable[int], folder: Path, pattern: str = "*.pkl", *, copies: bool = False
+) -> Path:
+    """A download with these sequences, whose files are links to the tree's, taken in turn.
+
+    With `copies` they are files of their own, which share nothing in the page cache.
+    """
     originals = [sorted(view.glob(pattern)) for view in sorted(tree.resolve().glob("*/*/*"))]
     for code, files in zip(codes, itertools.cycle(filter(None, originals))):
         subject, walk, view = unpack(int(code))
         place = folder / str(subject) / catalog.WALKS[walk].folder / catalog.VIEWS[view].folder
         place.mkdir(parents=True)
         for file in files:
-            (place / file.name).symlink_to(file)
+            # Ingest refuses a name that contradicts its folders, so only the tag is kept.
+            tag = next((tag for tag in ("sil", "par", "pose") if tag in file.name), "rgb")
+            (shutil.copyfile if copies else os.symlink)(file, place / f"{tag}{file.suffix}")
     return folder
 
 
@@ -37,12 +46,14 @@ def mini_codes(subjects: int) -> list[int]:
     ]
 
 
-def dense_codes(walks: int) -> list[int]:
-    """Every view of NM1, NM2 and other walks, for 8 train and 4 test subjects."""
+def dense_codes(
+    walks: int, subjects: Iterable[int] = (*range(1, 9), *range(601, 605))
+) -> list[int]:
+    """Every view of NM1, NM2 and other walks, by default for 8 train and 4 test subjects."""
     chosen = sorted(catalog.WALKS, key=lambda walk: walk.covariate != "NM")[:walks]
     return [
         subject * CELLS + walk.number * len(catalog.VIEWS) + view.number
-        for subject in (*range(1, 9), *range(601, 605))
+        for subject in subjects
         for walk in chosen
         for view in catalog.VIEWS
     ]

@@ -1,4 +1,4 @@
-"""Every interface that users call, on stores of two shapes and two sizes, beside its floor."""
+"""Every interface that users call, on stores of two shapes, beside its floor."""
 
 import json
 import subprocess
@@ -14,8 +14,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks import stores
-from benchmarks.harness import bare_zstd, drain, forever, judge, per_item, race, seconds, show
-from benchmarks.local import CLIPS
+from benchmarks.contender import CLIPS
+from benchmarks.harness import drain, forever, judge, per_item, race, seconds, show
+from benchmarks.inputs import Inputs
+from benchmarks.peers import bare_zstd
 from ccgr_data import CCGR, Frames, collate
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.threads import read_ahead
@@ -23,14 +25,7 @@ from ccgr_data.ingest import ingest
 from ccgr_data.interop.opengait import DataSet
 from ccgr_data.store import Location, Store
 from ccgr_data.store.video import count_frames
-from tests import servers
 
-SHAPES = {
-    "mini/10": stores.mini_codes(97),
-    "mini": stores.mini_codes(970),
-    "dense/10": stores.dense_codes(5),
-    "dense": stores.dense_codes(54),
-}
 ALL = ["silhouette", "parsing", "pose"]
 
 #: How to make the stream, sequences in each item, and the modalities and threads of its floor.
@@ -40,6 +35,7 @@ Case = tuple[Callable[[], Iterable[Any]], int, list[str], int]
 def cases(root: Path, url: str, scratch: Path) -> dict[str, Case]:
     ds = partial(CCGR, root, split="all", shuffle=True)
     whole, clips, sil, every = ds(), ds(**CLIPS), ["silhouette"], cores()
+    indexed, lz4 = clips.indexed(), CCGR(scratch / "lz4", split="all", shuffle=True, **CLIPS)
     subjects = {"TRAIN_SET": list(whole.subjects)}
     (scratch / "partition.json").write_text(json.dumps(subjects))
     config = {"dataset_root": root, "dataset_partition": scratch / "partition.json"}
@@ -53,6 +49,10 @@ def cases(root: Path, url: str, scratch: Path) -> dict[str, Case]:
         "ds.webdataset(), clips": (clips.webdataset, 1, sil, every),
         "indexing, whole": (lambda: (whole[row] for row in cycle(rows)), 1, sil, 1),
         "indexing, clips": (lambda: (clips[row] for row in cycle(rows)), 1, sil, 1),
+        "indexed(), clips": (lambda: (indexed[row] for row in cycle(rows)), 1, sil, 1),
+        "LZ4: indexing, clips": (lambda: (lz4[row] for row in cycle(rows)), 1, sil, 1),
+        "LZ4: batches, clips": (partial(lz4.batches, 128), 128, sil, every),
+        "LZ4: identity": (partial(lz4.identity_batches, 8, 16), 128, sil, every),
         "OpenGait adapter": (lambda: (opengait[row] for row in cycle(rows)), 1, sil, 1),
         "batches, whole": (partial(whole.batches, 128), 128, sil, every),
         "batches, clips": (partial(clips.batches, 128), 128, sil, every),
@@ -76,6 +76,8 @@ def cases(root: Path, url: str, scratch: Path) -> dict[str, Case]:
     for workers in (0, 2):
         loader = partial(DataLoader, num_workers=workers, persistent_workers=workers > 0)
         found[f"DataLoader({workers}), clips"] = (partial(loader, clips, 128), 128, sil, every)
+        sampled = partial(loader, indexed, 128, shuffle=True)
+        found[f"DataLoader({workers}), indexed() clips"] = (sampled, 128, sil, every)
         padded = partial(loader, whole, 32, collate_fn=collate)
         found[f"DataLoader({workers}), whole"] = (padded, 32, sil, every)
     stream = partial(DataLoader, clips.identity_batches(8, 16), None, num_workers=2)
@@ -94,10 +96,12 @@ def floors(root: Path) -> dict[tuple[str, int], float]:
     return {key: taken / 128 for key, taken in race(trials, 3).items()}
 
 
-def time_loaders(root: Path, url: str, scratch: Path) -> dict[str, str]:
+def time_loaders(root: Path, url: str, scratch: Path, count: int) -> dict[str, str]:
     floor, cells = floors(root), {}
     for name, (make, size, modalities, threads) in cases(root, url, scratch).items():
-        trial = per_item(lambda make=make: forever(make()), 6400 // size, warm=1280 // size)
+        trial = per_item(
+            lambda make=make: forever(make()), -(-count // size), warm=count // 3 // size
+        )
         taken = race({name: trial}, 3)[name] / size
         cells[name] = (
             f"{taken * 1e6:.0f} us, {taken / sum(floor[m, threads] for m in modalities):.1f}x"
@@ -152,12 +156,20 @@ def verifying(root: Path, shape: str) -> None:
     judge(f"verify / bare zstd speed, {shape}", bare / command("verify", root), at_least=0.5)
 
 
-def video(tree: Path, scratch: Path) -> None:
+def video(inputs: Inputs) -> None:
+    tree, scratch = inputs.tree, inputs.scratch
     if not any(tree.glob("*/*/*/*.avi")):
         print("    The tree has no AVI files, so RGB is not timed.")
         return
     root = scratch / "rgb"
-    ingest([stores.link_tree(tree, SHAPES["mini"][:64], scratch / "avi", "*.avi")], Location(root))
+    ingest(
+        [
+            stores.link_tree(
+                tree, stores.mini_codes(97)[: inputs.count(64)], scratch / "avi", "*.avi"
+            )
+        ],
+        Location(root),
+    )
     store = Store(Location(root))
     members = store.read("rgb", store.rows("rgb"))
     ds = partial(CCGR, root, modality="rgb")
@@ -173,27 +185,45 @@ def video(tree: Path, scratch: Path) -> None:
     show(race(trials, 3), "ms a sequence", 1e3 / len(members))
 
 
-def everything(tree: Path, scratch: Path) -> None:
+def _shapes(inputs: Inputs) -> dict[str, list[int]]:
+    if inputs.size == "small":
+        return {"mini/50": stores.mini_codes(20), "dense/18": stores.dense_codes(3)}
+    tenths = {"mini/10": stores.mini_codes(97), "dense/10": stores.dense_codes(5)}
+    whole = {"mini": stores.mini_codes(970), "dense": stores.dense_codes(54)}
+    return tenths | whole if inputs.size == "large" else tenths
+
+
+def _table(inputs: Inputs, name: str, column: Callable[[Path, Path], dict[str, str]]) -> None:
+    """Print a column for each shape, which `column` makes from a tree and a scratch folder."""
+    columns = {}
+    for shape, codes in _shapes(inputs).items():
+        folder = inputs.scratch / f"{name}-{shape.replace('/', '-')}"
+        linked = stores.link_tree(inputs.tree, codes, folder / "tree")
+        columns[f"{shape} ({len(codes):,})"] = cells = column(linked, folder)
+        print(f"    {shape}: {cells}", flush=True)
+    print("| |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
+    for row in cells:
+        print(f"| {row} |", " | ".join(each[row] for each in columns.values()), "|")
+
+
+def loaders(inputs: Inputs) -> None:
+    def column(tree: Path, folder: Path) -> dict[str, str]:
+        ingest([tree], Location(folder / "store"))
+        ingest([tree], Location(folder / "lz4"), codec="lz4")
+        url = inputs.upload(folder / "store", folder.name)
+        return time_loaders(folder / "store", url, folder, inputs.count(3200))
+
+    _table(inputs, "loaders", column)
+
+
+def commands(inputs: Inputs) -> None:
+    def column(tree: Path, folder: Path) -> dict[str, str]:
+        cells = time_commands(tree, folder / "store", folder, sparse="mini" in folder.name)
+        verifying(folder / "store", folder.name)
+        return cells
+
     start_up = race({name: partial(command, name) for name in ("--help", "catalog", "cache")})
     show({f"ccgr {name}": taken for name, taken in start_up.items()}, "s", 1)
     judge("ccgr --help, seconds", start_up["--help"], at_most=0.5)
-    judge("ccgr demo, seconds", command("demo", "--out", scratch / "demo"), at_most=120)
-    video(tree, scratch)
-    columns = {}
-    for shape, codes in SHAPES.items():
-        folder = scratch / shape.replace("/", "-")
-        root, url = folder / "store", f"s3://{servers.BUCKET}/{folder.name}"
-        linked = stores.link_tree(tree, codes, folder / "tree")
-        columns[shape] = time_commands(linked, root, folder, sparse="mini" in shape)
-        verifying(root, shape)
-        bucket = Location(url)
-        bucket.fs.put(
-            str(root / "silhouette"), bucket.path("silhouette"), recursive=True, batch_size=8
-        )
-        bucket.write("manifest.json", (root / "manifest.json").read_bytes())
-        columns[shape] |= time_loaders(root, url, folder)
-        print(f"    {shape}: {columns[shape]}", flush=True)
-    heads = [f"{shape} ({len(codes):,})" for shape, codes in SHAPES.items()]
-    print("| |", " | ".join(heads), "|\n" + "|---" * (len(heads) + 1) + "|")
-    for row in columns[shape]:
-        print(f"| {row} |", " | ".join(column[row] for column in columns.values()), "|")
+    judge("ccgr demo, seconds", command("demo", "--out", inputs.scratch / "demo"), at_most=120)
+    _table(inputs, "commands", column)

@@ -17,13 +17,6 @@ def before_threads_are_joined(call: Callable[[], object]) -> None:
     threading._register_atexit(call)  # type: ignore[attr-defined]
 
 
-def mark_dynamic(tensor: "torch.Tensor", axis: int) -> None:
-    """Compile for any size of this axis. torch 2.6 to 2.13 have no public name for it."""
-    import torch._dynamo
-
-    torch._dynamo.maybe_mark_dynamic(tensor, axis)
-
-
 def shared_storage(size: int) -> "torch.UntypedStorage":
     """Bytes in shared memory. In torch 2.6 to 2.13, the public `share_memory_` makes a copy."""
     import torch

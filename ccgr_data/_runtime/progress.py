@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import Lock
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 # Markup is off so that paths and other users' text are shown as they are.
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_showing = Lock()
 
 
 @contextmanager
@@ -16,8 +18,20 @@ def progress(
 ) -> Iterator[Callable[[float], None]]:
     """A bar with the time left. Yields a function that advances it, from any thread.
 
-    In a log file, where no bar can be drawn, it writes a line now and then instead.
+    In a log file, where no bar can be drawn, it writes a line now and then instead. While another
+    bar is open, it shows nothing.
     """
+    show = show and _showing.acquire(blocking=False)
+    try:
+        with _bar(title, total, show) as advance:
+            yield advance
+    finally:
+        if show:
+            _showing.release()
+
+
+@contextmanager
+def _bar(title: str, total: float | None, show: bool) -> Iterator[Callable[[float], None]]:
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     with Progress(*columns, console=stderr, disable=not (show and stderr.is_terminal)) as bar:
         bar.add_task(title, total=total)

@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from ccgr_data._runtime.devices import Device, existing_device
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
-from ccgr_data.loading.arguments import whole_number
+from ccgr_data.loading.arguments import thread_count, whole_number
 from ccgr_data.loading.collation import Batch
 from ccgr_data.loading.decoder import Fetched
 from ccgr_data.loading.delivery import Delivery, SentBatch
@@ -36,7 +36,7 @@ class BatchMaker:
         if dtype not in (None, torch.uint8) and not getattr(dtype, "is_floating_point", False):
             raise UsageError(f"dtype must be torch.uint8 or one of torch's floats; got {dtype!r}.")
         self._device, self._dtype = existing_device("cpu" if device is None else device), dtype
-        self._threads = None if threads is None else whole_number("threads", threads, 1, 256)
+        self._threads = thread_count(threads)
 
     def batches(self, sampling: Sampling, jobs: Iterable[pipeline.Job]) -> Iterator[Batch]:
         delivery = Delivery(self._device, self._dtype)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
-from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -16,7 +15,6 @@ from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.names import choose, unknown
 from ccgr_data.catalog.selection import Selection, as_list
 from ccgr_data.errors import UsageError
-from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.batches import Batches, BatchMaker, IdentityBatches
 from ccgr_data.loading.collation import Sample
@@ -25,9 +23,10 @@ from ccgr_data.loading.frames import Frames
 from ccgr_data.loading.indexed import Indexed
 from ccgr_data.loading.passes import Passes
 from ccgr_data.loading.resumable import Resumable, Steps
-from ccgr_data.loading.sampling import Sampling, Settings, default_threads, given_rank, this_worker
+from ccgr_data.loading.samples import Samples, sample_steps
+from ccgr_data.loading.sampling import Sampling, Settings, given_rank
 from ccgr_data.loading.subset import Subset
-from ccgr_data.modalities import MODALITIES, modality_named
+from ccgr_data.modalities import modality_named
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store.download import download
 
@@ -159,6 +158,10 @@ class CCGR(Resumable):
             f"<CCGR {self.root} {modality}, {subset.selection}: {'; '.join(filter(None, facts))}>"
         )
 
+    def samples(self, *, threads: int | None = None) -> Samples:
+        """The same pass as iterating over the dataset, with a choice of decoding threads."""
+        return Samples(self._sampling, self._passes, threads)
+
     def batches(
         self,
         size: int,
@@ -213,7 +216,8 @@ class CCGR(Resumable):
         begun = self._passes.begun
         if begun and not begun.finished and begun is not self._cursor:
             raise UsageError(
-                "This pass is being made by ds.batches(...). Save that stream's state_dict()."
+                "This pass is being made by ds.batches() or ds.samples(). "
+                "Save that stream's state_dict()."
             )
         return super().state_dict()
 
@@ -221,25 +225,7 @@ class CCGR(Resumable):
         return self._sampling.pass_settings("samples")
 
     def _steps(self, epoch: int, start: int, position: int) -> Steps:
-        sampling, subset, worker = self._sampling, self._subset, this_worker()
-        order = sampling.order(epoch)[start:]
-        places = np.arange(start, start + len(order))
-        # In store order, workers take turns at whole runs, so that each run is one read.
-        turns = (
-            places - start
-            if sampling.shuffle
-            else pipeline.run_starts(subset.codes[order]).cumsum() - 1
-        )
-        mine = (turns % worker.world_size == worker.rank) & (places >= position)
-        # Beyond a few threads, the caller's own work on each sample sets the pace.
-        video = any(MODALITIES[name].may_be_video for name in subset.rows)
-        size, threads = (
-            (1, default_threads(subset)) if video else (32, min(default_threads(subset), 4))
-        )
-        jobs = pipeline.pass_jobs(subset, order[mine], size, sampling.clip_seed(epoch))
-        groups = pipeline.run(jobs, sampling.decoder.samples, threads)
-        for place, sample in zip(places[mine], chain.from_iterable(groups), strict=True):
-            yield int(place) + 1, sampling.decoder.finish(sample)
+        return sample_steps(self._sampling, None, epoch, start, position)
 
 
 def _rgb_size(given: int | tuple[int, int] | None) -> tuple[int, int] | None:

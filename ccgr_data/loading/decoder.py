@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ccgr_data.catalog.hashing import Hashes
 from ccgr_data.loading.collation import Batch, Sample, collate
 from ccgr_data.loading.delivery import Delivery
-from ccgr_data.loading.frames import Frames
+from ccgr_data.loading.frames import Frames, same_moments
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.padding import padded
 from ccgr_data.loading.subset import Members, Subset
@@ -45,9 +44,10 @@ class Decoder:
         for modality, lengths, groups in self._clips(fetched):
             dtype = MODALITIES[modality].dtype
             # Copies, so that a sample that is kept does not keep its whole group.
+            clips = (clip.copy() if len(group) > 1 else clip for group in groups for clip in group)
             columns[modality] = [
-                torch.from_numpy(clip[:length].astype(dtype, order="C"))
-                for clip, length in zip(chain.from_iterable(groups), lengths, strict=True)
+                torch.from_numpy(np.require(clip[:length], dtype, ["C", "W"]))
+                for clip, length in zip(clips, lengths, strict=True)
             ]
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -85,13 +85,12 @@ class Decoder:
         for modality, rows in stored.items():
             picks, lengths = common, rows["frames"]
             if picks is not None and len(stored) > 1 and (lengths != shortest).any():
-                # The same moments, on a longer timeline.
-                picks = (2 * picks + 1) * lengths[:, None] // (2 * shortest[:, None])
+                picks = same_moments(picks, lengths[:, None], shortest[:, None])
             groups = self._decode(modality, rows, fetched.members[modality], picks)
             yield modality, counts or lengths.tolist(), groups
 
     def _decode(
-        self, modality: str, rows: Rows, members: list[Member], picks: NDArray[np.intp] | None
+        self, modality: str, rows: Rows, members: list[Member], picks: Numbers | None
     ) -> Iterator[Array]:
         declared = MODALITIES[modality]
 

@@ -3,7 +3,6 @@
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
@@ -39,7 +38,7 @@ class Frames:
         if self.slack and not self.ordered:
             raise UsageError(f"slack={self.slack} only applies with ordered=True.")
 
-    def pick(self, seeds: Hashes, lengths: Numbers) -> tuple[NDArray[np.intp], list[int]]:
+    def pick(self, seeds: Hashes, lengths: Numbers) -> tuple[Numbers, list[int]]:
         """A row of frame numbers for each sequence, padded with 0, and how many each row has.
 
         They depend on the sequence's own seed and length alone.
@@ -60,3 +59,8 @@ class Frames:
         if high > low:
             picks[np.arange(picks.shape[1]) >= counts[:, None]] = 0
         return picks.astype(np.intp, copy=False), counts.tolist()
+
+
+def same_moments(picks: Numbers, length: Numbers | int, shortest: Numbers | int) -> Numbers:
+    """Frame numbers among `shortest` frames, as those at the same fractions of `length`."""
+    return (2 * picks + 1) * length // (2 * shortest)

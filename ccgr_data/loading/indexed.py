@@ -7,7 +7,6 @@ import pyarrow as pa
 import torch
 from torch.utils.data import Dataset
 
-from ccgr_data.catalog.hashing import mix
 from ccgr_data.loading.collation import Sample
 from ccgr_data.loading.sampling import Sampling
 
@@ -40,5 +39,8 @@ class Indexed(Dataset[Sample]):
         seeds = np.zeros(len(numbers), np.uint64)
         if sampling.decoder.frames:
             draws = torch.randint(2**62, (len(numbers),), device="cpu").numpy()
-            seeds = mix(sampling.indexing_seed, sampling.subset.codes[numbers], draws)
+            # `Frames.pick` hashes these. With the codes, ranks that seed torch alike still differ.
+            seeds = sampling.indexing_seed ^ (draws + sampling.subset.codes[numbers]).view(
+                np.uint64
+            )
         return sampling.decoder.load(numbers, seeds) if len(numbers) else []

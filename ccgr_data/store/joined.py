@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,13 @@ from ccgr_data.modalities.base import Array
 from ccgr_data.store.codec import array_in
 from ccgr_data.store.codecs import Codec, Member
 
+#: Frame numbers.
+Picks = NDArray[np.integer[Any]]
 #: Gives a view of stored frames, such as a crop.
 View = Callable[[Array], Array]
 
 # The content of one call. It should still be in the CPU's cache when its clips are picked.
-_GROUP_BYTES = 6 * 2**20
+_GROUP_BYTES = 2**22
 
 
 def groups(members: Sequence[Member], codec: Codec) -> Iterator[tuple[slice, list[int]]]:
@@ -41,7 +43,7 @@ def groups(members: Sequence[Member], codec: Codec) -> Iterator[tuple[slice, lis
 
 
 class Joined(NamedTuple):
-    """Arrays of like frames, which lie in one buffer and end at the bytes `ends`."""
+    """Read-only arrays of like frames, which lie in one buffer and end at the bytes `ends`."""
 
     data: memoryview
     arrays: list[Array]
@@ -54,7 +56,7 @@ class Joined(NamedTuple):
         """None if the members are unlike or one is damaged. Decoding each alone tells which."""
         ends = list(accumulate(sizes))
         try:
-            data = codec.decompress_joined(b"".join(members), ends[-1])
+            data = codec.decompress_joined(b"".join(members), ends[-1]).toreadonly()
             arrays = [
                 array_in(modality, data[end - size : end])
                 for end, size in zip(ends, sizes, strict=True)
@@ -64,7 +66,7 @@ class Joined(NamedTuple):
         alike = len({(array.shape[1:], array.dtype) for array in arrays}) == 1
         return cls(data, arrays, ends) if alike else None
 
-    def clips(self, picks: NDArray[np.intp], view: View) -> Array:
+    def clips(self, picks: Picks, view: View) -> Array:
         """Row i of the result has the frames `picks[i]` of array i."""
         frame = self.arrays[0][0]
         starts = [end - array.nbytes for end, array in zip(self.ends, self.arrays, strict=True)]
@@ -78,7 +80,7 @@ class Joined(NamedTuple):
         return take(view(frames), (np.array(starts)[:, None] + picks * frame.nbytes) // step)
 
 
-def take(array: Array, picks: NDArray[np.intp]) -> Array:
+def take(array: Array, picks: Picks) -> Array:
     """`array[picks]`. Seen as one item each, cropped rows are copied twice as fast."""
     return array.view(_opaque(array.shape[-1] * array.itemsize))[picks].view(array.dtype)
 

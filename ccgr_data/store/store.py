@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
@@ -21,7 +20,7 @@ from ccgr_data.store.codecs import CODECS, Codec
 from ccgr_data.store.edition import looks_like_mini
 from ccgr_data.store.frame_shapes import FrameShapes, frame_shape_of
 from ccgr_data.store.index import Rows, decode_frame_shapes, decode_index
-from ccgr_data.store.joined import Joined, View, groups, take
+from ccgr_data.store.joined import Joined, Picks, View, groups, take
 from ccgr_data.store.limits import MAX_METADATA_BYTES
 from ccgr_data.store.location import Location
 from ccgr_data.store.manifest import MANIFEST, Contents, Manifest, parse_manifest
@@ -124,7 +123,7 @@ class Store:
         code: int,
         frames: int,
         member: Member,
-        picks: NDArray[np.intp] | None = None,
+        picks: Picks | None = None,
         view: View = np.asarray,
     ) -> Array:
         """The picked frames of a member, or all of them. The result may be read-only.
@@ -146,7 +145,7 @@ class Store:
         modality: str,
         rows: Rows,
         members: Sequence[Member],
-        picks: NDArray[np.intp] | None,
+        picks: Picks | None,
         view: View,
     ) -> Iterator[Array]:
         """`decode` for each row, with a row of `picks` each. Stacks a few clips at a time."""

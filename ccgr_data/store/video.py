@@ -1,6 +1,7 @@
 """AVI members, through PyAV."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,15 +34,23 @@ def video_frame_shape(member: Member) -> Shape:
 
 def decode_video(member: Member, picks: Sequence[int]) -> NDArray[np.uint8]:
     """The picked frames as (T, 3, H, W). Decoding stops at the last of them."""
-    wanted = set(picks)
-    found = {}
-    for number, frame in zip(range(max(wanted) + 1), _frames(member), strict=False):
-        if number in wanted:
-            found[number] = frame.to_ndarray(format="rgb24").transpose(2, 0, 1)
-    if len(found) < len(wanted):
-        raise DataError(f"ends before frame {max(wanted)}")
-    clip = np.empty((len(picks), *found[picks[0]].shape), np.uint8)
-    return np.stack([found[number] for number in picks], out=clip)
+    places = defaultdict(list)
+    for place, number in enumerate(picks):
+        places[number].append(place)
+    last = max(places)
+    # One for the whole video. Left to itself, PyAV sets up a new one for each frame.
+    converter = require("av.video.reformatter", "rgb").VideoReformatter()
+    for number, frame in enumerate(_frames(member)):
+        if number == 0:
+            check_limits(size=len(places) * 3 * frame.height * frame.width)
+            clip = np.empty((len(picks), 3, frame.height, frame.width), np.uint8)
+        if number in places:
+            pixels = converter.reformat(frame, format="rgb24").to_ndarray().transpose(2, 0, 1)
+            for place in places[number]:
+                clip[place] = pixels
+        if number == last:
+            return clip
+    raise DataError(f"ends before frame {last}")
 
 
 def _frames(member: Member) -> Iterator[Any]:

@@ -41,6 +41,11 @@ def test_a_dataset_knows_whether_it_is_mini(tmp_path, mini):
     assert CCGR(tmp_path / "store").mini is mini
 
 
+def test_samples_is_the_same_pass_on_any_threads(root):
+    first, second = (CCGR(root, frames=3, shuffle=True) for _ in range(2))
+    assert digests(first.samples(threads=3)) + digests(first) == digests(second) + digests(second)
+
+
 def test_test_subjects_are_left_out_by_default(root):
     assert keys(CCGR(root)) == TRAIN_KEYS
 

@@ -40,7 +40,7 @@ def check_resuming_from_every_step(make, stride=1):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("stream", [lambda ds: ds, lambda ds: ds.batches(2)])
+@pytest.mark.parametrize("stream", [lambda ds: ds, CCGR.samples, lambda ds: ds.batches(2)])
 def test_a_stream_resumes_from_every_step(root, stream, shuffle):
     check_resuming_from_every_step(lambda: stream(CCGR(root, **SMALL | {"shuffle": shuffle})))
 
