@@ -1,16 +1,17 @@
 """`ccgr evaluate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ccgr_data.cli.options import JsonOption, print_json
+from ccgr_data.cli.options import JsonOption, print_json, with_filters
 
 
+@with_filters
 def command(
     embeddings: Annotated[
-        Path, typer.Argument(help="An .npz file, or the authors' folder of 1.npy to 4.npy.")
+        Path, typer.Argument(help="A run, an .npz file, or the authors' folder of 1.npy to 4.npy.")
     ],
     protocol: Annotated[
         str | None,
@@ -40,15 +41,37 @@ def command(
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="A folder for JSON, CSV and pictures.")] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(help="float32 or float64, for easy and hard. Default: chosen by a trial."),
+    ] = None,
+    root: Annotated[
+        str | None,
+        typer.Option(
+            help="A store whose subject table gives ages and genders. Default: the file's."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for JSON, CSV, each probe's result and pictures.")
+    ] = None,
+    pictures: Annotated[str, typer.Option(help="png or pdf.")] = "png",
     json: JsonOption = False,
+    *,
+    filters: dict[str, Any],
 ) -> None:
-    """Score embeddings by the paper's protocols. Under torchrun, the ranks share the work."""
+    """Score embeddings by the paper's protocols. Under torchrun, the ranks share the work.
+
+    Filters choose the probes, and leave the gallery whole.
+    """
     from ccgr_data._runtime.files import user_path
     from ccgr_data._runtime.progress import stderr
     from ccgr_data._runtime.ranks import current_rank
+    from ccgr_data.catalog.names import choose
     from ccgr_data.evaluation import load_embeddings
+    from ccgr_data.evaluation.saving import PICTURE_FORMATS
+    from ccgr_data.roots import open_store
 
+    choose("picture format", pictures, PICTURE_FORMATS)
     if out:
         user_path(out).mkdir(parents=True, exist_ok=True)  # fail now, not after hours of scoring
     report = load_embeddings(embeddings).evaluate(
@@ -57,7 +80,11 @@ def command(
         one_probe=one_probe,
         metric=metric,
         flatten=flatten,
+        precision=precision,
         device=device,
+        people=open_store(root).manifest.people if root else None,
+        probes=filters.pop("keys", None),
+        **filters,
     )
     if current_rank().rank != 0:
         return
@@ -69,4 +96,5 @@ def command(
     else:
         report.show()
     if out:
-        stderr.print(f"Wrote {', '.join(path.name for path in report.save(out))} to {out}.")
+        names = [path.name for path in report.save(out, pictures)]
+        stderr.print(f"Wrote {', '.join(names)} to {out}.")

@@ -21,6 +21,8 @@ from ccgr_data.evaluation.provenance import Provenance
 from ccgr_data.evaluation.report import GridReport, RetrievalReport
 
 FORMAT_VERSION = 2
+#: The embeddings in a run's folder.
+EMBEDDINGS = "embeddings.npz"
 PEOPLE = TypeAdapter(dict[int, Person])
 _LABELS = ("subject", "walk", "view")
 # How each optional member of an .npz is read.
@@ -52,7 +54,7 @@ class Embeddings:
     def evaluate(self, protocol: str | None = None, **options: Any) -> GridReport | RetrievalReport:
         """`evaluate` with the file's settings, unless `options` gives one that is not None."""
         given = {name: value for name, value in options.items() if value is not None}
-        names = ("metric", "flatten", "synthetic", "provenance")
+        names = ("metric", "flatten", "synthetic", "provenance", "people")
         settings = {name: getattr(self, name) for name in names}
         if "gallery" not in given and not given.get("one_probe"):
             settings |= {"gallery": self.gallery, "one_probe": self.one_probe}
@@ -60,8 +62,10 @@ class Embeddings:
 
 
 def load_embeddings(path: AnyPath) -> Embeddings:
-    """Open an .npz, or a folder of 1.npy to 4.npy. The embeddings are mapped, not read."""
+    """Open an .npz, a run, or a folder of 1.npy to 4.npy. The embeddings are mapped, not held."""
     path = user_path(path)
+    if (path / EMBEDDINGS).is_file():
+        path = path / EMBEDDINGS
     if not path.exists():
         raise UsageError(f"There are no embeddings at {path}. Make them with: ccgr embed RUN")
     try:
@@ -83,8 +87,9 @@ def _load_folder(folder: Path) -> Embeddings:
     paths = [folder / f"{number}.npy" for number in (1, 2, 3, 4)]
     if absent := [path.name for path in paths if not path.is_file()]:
         raise UsageError(
-            "A folder of embeddings holds 1.npy to 4.npy (embeddings, subjects, walks, views), "
-            f"but {folder} lacks {', '.join(absent)}. For an .npz, name the file itself."
+            f"A folder of embeddings holds {EMBEDDINGS}, or 1.npy to 4.npy (embeddings, subjects, "
+            f"walks, views), but {folder} lacks {', '.join(absent)}. Name an .npz file, or embed "
+            f"a run with: ccgr embed RUN --out RUN/{EMBEDDINGS}"
         )
     labels = {name: np.load(path) for name, path in zip(_LABELS, paths[1:], strict=True)}
     return Embeddings(np.load(paths[0], mmap_mode="r"), _join(labels))

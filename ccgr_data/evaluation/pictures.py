@@ -1,7 +1,7 @@
-"""The walk x walk and view x view matrices, as rows for CSV and as pictures."""
+"""A report's pictures: the walk x walk and view x view matrices, and the CMC curve."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,16 +12,19 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ORDER = [*(walk.name for walk in WALKS), *(view.name for view in VIEWS)]
-_TITLES = {
+TITLES = {
     "walk_pairs": "Rank-1 by covariate, over all pairs of different views",
     "view_pairs": "Rank-1 by view, NM2 against NM1",
+    "cmc": "Cumulative match characteristic",
 }
 
 
-def as_rows(matrix: Mapping[str, Mapping[str, float]]) -> list[list[Any]]:
+def as_rows(matrix: Mapping[str, Mapping[str, float]]) -> list[list[str | float | None]]:
     """A header of galleries, then a row for each probe. None marks a pair that has no score."""
     galleries = sorted(set().union(*matrix.values()), key=_ORDER.index)
-    rows = [[probe, *map(row.get, galleries)] for probe, row in matrix.items()]
+    rows: list[list[str | float | None]] = [
+        [probe, *map(row.get, galleries)] for probe, row in matrix.items()
+    ]
     return [["probe", *galleries], *rows]
 
 
@@ -33,10 +36,25 @@ def heat_map(
     figure = new_figure(max(7, 3 + 0.16 * len(galleries)), max(4, 2 + 0.16 * len(rows)))
     axes = figure.subplots()
     image = axes.imshow(np.array([row[1:] for row in rows], float), vmin=0, vmax=100)
-    axes.set_xticks(range(len(galleries)), galleries, rotation=90, fontsize=7)
+    axes.set_xticks(range(len(galleries)), list(map(str, galleries)), rotation=90, fontsize=7)
     axes.set_yticks(range(len(rows)), list(matrix), fontsize=7)
     axes.set(xlabel="gallery", ylabel="probe")
-    figure.suptitle(_TITLES[name])
+    figure.suptitle(TITLES[name])
     axes.set_title("\n".join(caveats), fontsize=8)
     figure.colorbar(image, label="rank-1 (%)", shrink=0.6)
+    return figure
+
+
+def cmc_curve(cmc: Sequence[float], caveats: Sequence[str]) -> "Figure":
+    """The share of probes that find a true match by each rank."""
+    figure = new_figure(5, 3.6)
+    axes = figure.subplots()
+    axes.plot(range(1, len(cmc) + 1), cmc, "k.-", markersize=4, linewidth=1, clip_on=False)
+    ticks = [rank for rank in (1, 2, 5, 10, 20, 50, 100) if rank <= len(cmc)]
+    axes.set(xscale="log", ylim=(0, 100), xlabel="rank", ylabel="probes matched (%)")
+    axes.set_xticks(ticks, list(map(str, ticks)))
+    axes.set_xticks([], minor=True)
+    axes.grid(color="0.85")
+    figure.suptitle(TITLES["cmc"])
+    axes.set_title("\n".join(caveats), fontsize=8)
     return figure

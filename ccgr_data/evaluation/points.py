@@ -5,6 +5,7 @@ have one part. So do those for cosine: once each part has unit length, the Eucli
 between whole embeddings orders pairs just as the mean cosine distance does.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ccgr_data._runtime.cores import cores
+from ccgr_data._runtime.devices import Device, compute_device
 from ccgr_data.errors import DataError
 
 Indices = NDArray[np.intp]
@@ -58,6 +60,13 @@ def as_array(embeddings: ArrayLike | Tensor) -> NDArray[Any] | Tensor:
     return array
 
 
+def device_for(embeddings: NDArray[Any] | Tensor, given: Device) -> torch.device:
+    """By default the GPU that holds the embeddings, else this rank's, else the CPU."""
+    if given is None and isinstance(embeddings, Tensor) and embeddings.is_cuda:
+        given = embeddings.device
+    return compute_device(given, may_share=True)
+
+
 class Points:
     """The embeddings of `rows`, numbered from 0 in that order. `name_of` names one in an error.
 
@@ -91,6 +100,15 @@ class Points:
         self._scale = 2.0 ** min(-math.frexp(float(typical))[1], most)
         #: Points this near are the same: rounding leaves parallel unit vectors a little apart.
         self.resolution = 2.0**-48 * float(sample[0, 0].norm()) * self._scale if cosine else 0.0
+
+    def alongside(
+        self, embeddings: NDArray[Any] | Tensor, name_of: Callable[[int], str]
+    ) -> "Points":
+        """Other embeddings of the same shape, moved and scaled as these are."""
+        other = copy.copy(self)
+        other._embeddings, other._rows = embeddings, np.arange(len(embeddings))
+        other.largest = other._largest_value(name_of)
+        return other
 
     def read(self, numbers: Indices, dtype: torch.dtype) -> Tensor:
         """(parts, points, channels), on the device."""

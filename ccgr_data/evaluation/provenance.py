@@ -1,5 +1,6 @@
 """Where embeddings come from."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, JsonValue
@@ -27,3 +28,7 @@ class Provenance(Record):
     root: Annotated[str, AfterValidator(without_secrets)] | None = Field(
         default=None, description="The store that was embedded, without credentials."
     )
+
+    def count_seen(self, subjects: Iterable[int]) -> int | None:
+        """How many of these subjects the model trained on, if that is known."""
+        return None if self.trained_on is None else len(set(self.trained_on) & set(subjects))

@@ -1,46 +1,77 @@
-"""The figures that the dataset's authors publish, and when a score may stand beside them.
+"""The figures that the dataset's authors publish.
 
 From Zou et al., "Cross-Covariate Gait Recognition: A Benchmark" (AAAI 2024), with the authors'
 later corrections and their results on Mini. All are in percent.
 """
 
-import numpy as np
+from typing import NamedTuple
 
-from ccgr_data.catalog import SUBJECTS, WALKS
-from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES, Codes
-from ccgr_data.catalog.subjects import split_of
 
-#: Rank-1 hard, rank-1 easy, rank-5 hard and rank-5 easy on the full test set.
-FULL = {
-    "GaitSet, silhouette": (25.3, 35.3, 46.7, 58.9),
-    "GaitPart, silhouette": (22.6, 32.7, 42.9, 55.5),
-    "GaitGL, silhouette": (23.1, 35.2, 39.9, 54.1),
-    "GaitBase, silhouette": (31.3, 43.8, 51.3, 64.4),
-    "DeepGaitV2, silhouette": (42.5, 55.2, 63.2, 75.2),
-    "GaitSet, parsing": (31.6, 42.8, 54.8, 67.0),
-    "GaitPart, parsing": (29.0, 40.9, 51.5, 64.5),
-    "GaitGL, parsing": (28.4, 42.1, 46.6, 61.4),
-    "GaitBase, parsing": (48.1, 62.0, 67.7, 79.6),
-    "DeepGaitV2, parsing": (58.8, 71.8, 77.0, 87.0),
-    "GaitGraph, pose": (15.2, 25.2, 37.2, 51.6),
-}
+class Results(NamedTuple):
+    """The published results on one test set."""
 
-#: Rank-1 on Mini.
-MINI = {
-    "GaitSet, silhouette": 13.77,
-    "GaitPart, silhouette": 8.02,
-    "GaitGL, silhouette": 17.51,
-    "GaitBase, silhouette": 26.99,
-    "DeepGaitV2, silhouette": 39.37,
-    "GaitSet, parsing": 18.09,
-    "GaitPart, parsing": 10.6,
-    "GaitGL, parsing": 22.53,
-    "GaitBase, parsing": 38.96,
-    "DeepGaitV2, parsing": 50.43,
-}
+    figures: tuple[str, ...]
+    rows: dict[tuple[str, str], tuple[float, ...]]  # by model and modality
+    notes: tuple[str, ...]
 
-#: Tables 5 and 6: each probe walk's rank-1 against NM1, for these models.
-BY_PROBE_MODELS = ("GaitBase", "DeepGaitV2", "ParsingGait")
+
+#: Tables 2 and 3.
+FULL = Results(
+    ("rank1_hard", "rank1_easy", "rank5_hard", "rank5_easy"),
+    {
+        ("GEINet", "silhouette"): (3.10, 4.62, 9.20, 12.7),
+        ("GaitSet", "silhouette"): (25.3, 35.3, 46.7, 58.9),
+        ("GaitPart", "silhouette"): (22.6, 32.7, 42.9, 55.5),
+        ("GaitGL", "silhouette"): (23.1, 35.2, 39.9, 54.1),
+        ("CSTL", "silhouette"): (7.25, 11.8, 13.79, 20.1),
+        ("GaitBase", "silhouette"): (31.3, 43.8, 51.3, 64.4),
+        ("DeepGaitV2", "silhouette"): (42.5, 55.2, 63.2, 75.2),
+        ("GaitGraph", "pose"): (15.2, 25.2, 37.2, 51.6),
+        ("GaitGraph2", "pose"): (0.26, 0.27, 1.4, 1.41),
+        ("GaitSet", "parsing"): (31.6, 42.8, 54.8, 67.0),
+        ("GaitPart", "parsing"): (29.0, 40.9, 51.5, 64.5),
+        ("GaitGL", "parsing"): (28.4, 42.1, 46.6, 61.4),
+        ("CSTL", "parsing"): (27.9, 40.7, 47.1, 61.5),
+        ("GaitBase", "parsing"): (48.1, 62.0, 67.7, 79.6),
+        ("DeepGaitV2", "parsing"): (58.8, 71.8, 77.0, 87.0),
+    },
+    (
+        "GaitBase and DeepGaitV2 on parsing are the authors' later corrections, from batches of "
+        "8 x 16. The paper's Table 3, from 8 x 8, prints 43.2 / 56.9 / 63.7 / 76.0 and "
+        "52.7 / 67.2 / 74.7 / 87.7.",
+        "GaitGraph2's published figures are those of guessing.",
+    ),
+)
+
+MINI = Results(
+    ("rank1", "map", "minp_authors"),
+    {
+        ("GaitSet", "silhouette"): (13.77, 15.39, 5.75),
+        ("GaitPart", "silhouette"): (8.02, 10.12, 3.52),
+        ("GaitGL", "silhouette"): (17.51, 18.12, 6.85),
+        ("GaitBase", "silhouette"): (26.99, 24.89, 9.72),
+        ("DeepGaitV2", "silhouette"): (39.37, 36.01, 16.77),
+        ("GaitSet", "parsing"): (18.09, 19.18, 7.38),
+        ("GaitPart", "parsing"): (10.6, 12.29, 4.25),
+        ("GaitGL", "parsing"): (22.53, 22.58, 9.06),
+        ("GaitBase", "parsing"): (38.96, 35.48, 16.08),
+        ("DeepGaitV2", "parsing"): (50.43, 46.53, 24.43),
+    },
+    (
+        "The published mINP is by the formula in the CCGR authors' code (authors' mINP). "
+        "OpenGait now computes the usual mINP, which is higher.",
+    ),
+)
+
+#: The models of Tables 5, 6 and 7.
+MODELS = ("GaitBase", "DeepGaitV2", "ParsingGait")
+PARSING_NOTE = (
+    "ParsingGait's column seems to be from the paper's run (67.2 easy), "
+    "not from the authors' later correction (71.8)."
+)
+MISPRINT_NOTE = "GaitBase's 34.1 on BG-TC-CL-CV-UB is as printed; its column's mean fits 24.1."
+
+#: Tables 5 and 6: each probe walk's rank-1 against NM1.
 BY_PROBE = {
     "BK": (65.7, 75.3, 85.5),
     "BG": (64.9, 75.4, 86.1),
@@ -98,39 +129,39 @@ BY_PROBE = {
     "UTR-BG-CL-BX-CV": (31.3, 45.2, 58.3),
 }
 
-_TEST = {subject.id for subject in SUBJECTS if subject.split == "test"}
-_MINI_GALLERY = 795
-# The size of the test split is not published, so we ask for nearly its share of the whole.
-_ENOUGH = 0.95 * len(_TEST) / len(SUBJECTS)
-
-
-def grid_caveat(codes: Codes) -> str | None:
-    """How these sequences differ from the full test set; None if they do not."""
-    if caveat := _sequences_caveat(codes, "CCGR"):
-        return caveat
-    cells = len(np.unique(codes % CELLS))
-    return f"a subset with {cells:,} of the {CELLS:,} cells" if cells < CELLS else None
-
-
-def retrieval_caveat(codes: Codes, gallery: Codes | None) -> str | None:
-    """How these sequences and their gallery differ from Mini's; None if they do not."""
-    if gallery is None:
-        return "one probe a subject is this library's own protocol"
-    if absent := np.count_nonzero(~np.isin(gallery, codes)):
-        return f"a subset that lacks {absent:,} of the {len(gallery):,} gallery sequences"
-    if len(gallery) != _MINI_GALLERY:
-        return f"the gallery has {len(gallery):,} sequences, and Mini's has {_MINI_GALLERY}"
-    if len(codes) > len(_TEST) * len(WALKS):
-        return f"{len(codes):,} sequences are more than Mini's test set can hold"
-    return _sequences_caveat(codes, "CCGR-Mini")
-
-
-def _sequences_caveat(codes: Codes, dataset: str) -> str | None:
-    subjects = set(np.unique(codes // CELLS).tolist())
-    if trained := sum(split_of(subject) == "train" for subject in subjects):
-        return f"{trained} of the {len(subjects)} subjects belong to the training split"
-    if not subjects >= _TEST:
-        return f"a subset with {len(subjects & _TEST)} of the {len(_TEST)} test subjects"
-    if len(codes) < PUBLISHED_SEQUENCES[dataset] * _ENOUGH:
-        return f"a subset with only {len(codes):,} of the test sequences"
-    return None
+#: Table 7: rank-1 of NM2 at each view against NM1.
+BY_VIEW = {
+    "L1-000": (80.1, 85.7, 90.6),
+    "L1-022": (84.7, 89.5, 93.1),
+    "L1-045": (83.7, 89.1, 93.9),
+    "L1-067": (79.3, 85.7, 93.6),
+    "L1-090": (75.7, 83.7, 93.2),
+    "L1-112": (76.9, 84.6, 93.2),
+    "L1-135": (81.6, 87.1, 93.7),
+    "L1-157": (83.8, 88.6, 92.7),
+    "L1-180": (77.4, 83.3, 89.9),
+    "L2-000": (79.6, 85.2, 92.0),
+    "L2-022": (85.0, 89.8, 93.6),
+    "L2-045": (86.0, 90.9, 94.9),
+    "L2-067": (82.7, 88.8, 95.0),
+    "L2-090": (78.9, 86.4, 94.6),
+    "L2-112": (79.1, 86.3, 94.5),
+    "L2-135": (82.8, 88.5, 94.5),
+    "L2-157": (84.1, 89.9, 93.7),
+    "L2-180": (79.5, 85.3, 91.8),
+    "L3-000": (74.8, 81.8, 90.6),
+    "L3-022": (81.5, 86.7, 93.3),
+    "L3-045": (83.9, 88.9, 95.0),
+    "L3-067": (82.2, 88.4, 95.1),
+    "L3-090": (63.6, 76.3, 92.0),
+    "L3-112": (77.3, 84.5, 93.6),
+    "L3-135": (81.2, 87.4, 93.9),
+    "L3-157": (80.8, 86.3, 93.2),
+    "L3-180": (75.9, 83.2, 91.3),
+    "L4-000": (64.4, 74.8, 86.0),
+    "L4-045": (78.7, 85.2, 92.7),
+    "L4-090": (40.8, 60.9, 87.5),
+    "L4-135": (73.2, 80.5, 90.6),
+    "L4-180": (62.5, 74.0, 86.2),
+    "overhead": (2.0, 8.4, 32.0),
+}

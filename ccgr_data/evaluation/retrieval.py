@@ -3,10 +3,11 @@
 It has few distances to find, so it works in float64.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -57,6 +58,20 @@ def rank_gallery(probes: Entries, gallery: Entries, rank: Rank) -> Results:
             advance(len(block.numbers) * len(gallery.numbers))
     rows = torch.cat(found).tolist() if found else []
     return np.array(list(map(tuple, rows)), RESULT)
+
+
+def result_columns(results: Results, name: Callable[[Indices], pa.Array]) -> dict[str, pa.Array]:
+    """The results as a table's columns. `name` turns numbers of gallery points into their names."""
+    true, wrong = results["nearest_true"], results["nearest_wrong"]
+    entries = {
+        "nearest": np.where(results["rank"] == 1, true, wrong),
+        "nearest_true": true,
+        "nearest_wrong": wrong,
+    }
+    numbers = ("rank", "average_precision", "matches", "last_rank")
+    return {field: pa.array(results[field]) for field in numbers} | {
+        field: name(column) for field, column in entries.items()
+    }
 
 
 def _rank_block(probes: Entries, gallery: Entries) -> Tensor:

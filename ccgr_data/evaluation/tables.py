@@ -1,6 +1,6 @@
 """A report's figures as terminal tables, laid out as in the paper."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 
 from rich import box
@@ -8,85 +8,113 @@ from rich.table import Column, Table
 
 from ccgr_data.catalog import COVARIATES, VIEWS
 from ccgr_data.evaluation import published
+from ccgr_data.evaluation.probes import LABELS
+from ccgr_data.evaluation.scores import Group
 
-Scores = Mapping[str, float]
+Percents = Mapping[str, float]
 
-GRID_FIGURES = {
-    "rank1_hard": "rank-1 hard",
-    "rank1_easy": "rank-1 easy",
-    "rank5_hard": "rank-5 hard",
-    "rank5_easy": "rank-5 easy",
-}
-RETRIEVAL_FIGURES = {
-    "rank1": "rank-1",
-    "rank5": "rank-5",
-    "rank10": "rank-10",
-    "map": "mAP",
-    "minp": "mINP",
-    "minp_authors": "authors' mINP",
-}
 _YOURS = "this run"
 
 
-def one_line(headline: Scores) -> str:
-    labels = GRID_FIGURES | RETRIEVAL_FIGURES
-    return ", ".join(f"{labels[name]} {value:.2f}%" for name, value in headline.items())
+def walk_groups(*, mixed: bool) -> dict[str, list[str]]:
+    """The walks of Table 5 by their kind, or those of Table 6 by their number of factors."""
+    groups: dict[str, list[str]] = {}
+    for covariate in (c for c in COVARIATES if (c.group == "mixed") == mixed):
+        name = f"{len(covariate.factors)} factors" if mixed else covariate.group
+        groups.setdefault(name, []).extend(covariate.walks)
+    return groups
 
 
-def walk_tables(by_probe: Scores, *, beside_paper: bool) -> Iterator[Table]:
-    """Tables 5 and 6: single covariates by kind, and mixed ones by their number of factors."""
-    models = published.BY_PROBE_MODELS if beside_paper else ()
+def walk_tables(by_probe: Percents, *, beside_paper: bool) -> Iterator[Table]:
+    """Tables 5 and 6."""
+    models = published.MODELS if beside_paper else ()
     for title, mixed in (("Table 5: single covariates", False), ("Table 6: mixed", True)):
-        groups: dict[str, dict[str, Sequence[float]]] = {}
-        for covariate in (c for c in COVARIATES if (c.group == "mixed") == mixed):
-            group = f"{len(covariate.factors)} factors" if mixed else covariate.group
-            for walk in (walk for walk in covariate.walks if walk in by_probe):
-                figures = (by_probe[walk], *published.BY_PROBE[walk][: len(models)])
-                groups.setdefault(group, {})[walk] = figures
-        table = _table(f"{title}, rank-1 against NM1", ["group", "probe"], [_YOURS, *models])
-        for group, rows in groups.items():
+        table = new_table(f"{title}, rank-1 against NM1", ["group", "probe"], [_YOURS, *models])
+        for group, walks in walk_groups(mixed=mixed).items():
+            rows = {
+                walk: (by_probe[walk], *published.BY_PROBE[walk][: len(models)])
+                for walk in walks
+                if walk in by_probe
+            }
             for place, (walk, row) in enumerate(rows.items()):
                 table.add_row("" if place else group, walk, *_percents(row))
-            means = map(fmean, zip(*rows.values(), strict=True))
-            table.add_row("", "average", *_percents(means), style="bold", end_section=True)
-        if groups:
+            if rows:
+                means = map(fmean, zip(*rows.values(), strict=True))
+                table.add_row("", "average", *_percents(means), style="bold", end_section=True)
+        if beside_paper:
+            table.caption = published.MISPRINT_NOTE if mixed else published.PARSING_NOTE
+        if table.row_count:
             yield table
 
 
-def view_table(by_view: Scores) -> Table:
-    """Table 7: a row for each angle and a column for each layer."""
+def view_table(title: str, by_view: Percents, by_layer: Percents | None = None) -> Table:
+    """A row for each angle and a column for each layer, then `by_layer` or the views' means."""
     views = [view for view in VIEWS if view.name in by_view]
     layers = {view.layer: f"L{view.layer} ({view.pitch}°)" for view in views}
     score = {(view.angle, view.layer): by_view[view.name] for view in views}
-    table = _table("Table 7: views, rank-1 of NM2 against NM1", ["angle"], layers.values())
+    table = new_table(title, ["angle"], layers.values())
     for angle in sorted({view.angle for view in views}, key=lambda a: 360 if a is None else a):
         label = "overhead" if angle is None else f"{angle:g}°"
         table.add_row(label, *_percents(score.get((angle, layer)) for layer in layers))
     means = [fmean(by_view[v.name] for v in views if v.layer == layer) for layer in layers]
-    table.add_row("average", *_percents(means), style="bold")
+    last = ("all", *_percents(by_layer.values())) if by_layer else ("average", *_percents(means))
+    table.add_row(*last, style="bold")
     return table
 
 
-def full_comparison(headline: Scores) -> Table:
-    headers = [label.replace(" ", "\n") for label in GRID_FIGURES.values()]
-    table = _table("Beside the published results", ["model"], headers)
-    table.add_row(_YOURS, *_percents(map(headline.get, GRID_FIGURES)), style="bold")
-    for model, figures in published.FULL.items():
-        table.add_row(model, *_percents(figures))
+def covariate_table(by_covariate: Percents, by_group: Percents) -> Table:
+    table = new_table("Rank-1 by the probe's covariate", ["group", "covariate"], ["rank-1"])
+    for group, whole in by_group.items():
+        names = [c.name for c in COVARIATES if c.group == group and c.name in by_covariate]
+        for place, name in enumerate(names):
+            table.add_row("" if place else group, name, *_percents([by_covariate[name]]))
+        table.add_row("", "all", *_percents([whole]), style="bold", end_section=True)
     return table
 
 
-def mini_comparison(rank1: float) -> Table:
-    table = _table("Beside the published results on Mini", ["model"], ["rank-1"])
-    table.add_row(_YOURS, f"{rank1:.2f}", style="bold")
-    for model, figure in published.MINI.items():
-        table.add_row(model, f"{figure:.2f}")
+def group_tables(groupings: Mapping[str, Mapping[str, Group]]) -> Iterator[Table]:
+    """The rank-1 figures, and mAP, of each group of subjects."""
+    for kind, groups in groupings.items():
+        shown = ("rank1_hard", "rank1_easy", "rank1", "map")
+        figures = [f for f in shown if any(f in group.headline for group in groups.values())]
+        headers = ["subjects", *(LABELS[figure] for figure in figures)]
+        table = new_table(f"By {kind}, with 95% intervals", [kind], headers)
+        for name, group in groups.items():
+            table.add_row(name, str(group.subjects), *(_with_interval(group, f) for f in figures))
+        if groups:
+            yield table
+
+
+def published_view_table(by_view: Percents) -> Table:
+    table = new_table("Table 7 beside the published results", ["view"], [_YOURS, *published.MODELS])
+    for view, figures in published.BY_VIEW.items():
+        table.add_row(view, *_percents([by_view.get(view), *figures]))
     return table
 
 
-def _table(title: str, labels: Iterable[str], figures: Iterable[str]) -> Table:
-    columns = [Column(name, justify="right") for name in figures]
-    return Table(*labels, *columns, title=title, box=box.HORIZONTALS, min_width=len(title) + 2)
+def published_table(headline: Percents, paper: published.Results) -> Table:
+    figures, results, notes = paper
+    headers = [LABELS[figure].replace(" ", "\n") for figure in figures]
+    table = new_table("Beside the published results", ["model"], headers)
+    yours = (f"{headline[figure]:.2f}" if figure in headline else "" for figure in figures)
+    table.add_row(_YOURS, *yours, style="bold")
+    for names, row in results.items():
+        table.add_row(", ".join(names), *map(str, row))
+    table.caption = " ".join(notes)
+    return table
+
+
+def new_table(title: str, labels: Iterable[str], figures: Iterable[str]) -> Table:
+    """Columns of text, then columns of numbers. A narrow terminal folds cells, and cuts none."""
+    columns = [Column(name, overflow="fold") for name in labels]
+    columns += [Column(name, justify="right", overflow="fold") for name in figures]
+    return Table(*columns, title=title, box=box.HORIZONTALS, min_width=len(title) + 2)
+
+
+def _with_interval(group: Group, figure: str) -> str:
+    [value] = _percents([group.headline.get(figure)])
+    interval = " to ".join(_percents(group.intervals.get(figure, ())))
+    return f"{value} ({interval})" if interval else value
 
 
 def _percents(values: Iterable[float | None]) -> list[str]:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ccgr_data import catalog, evaluate
 from ccgr_data.catalog.keys import CELLS
-from ccgr_data.evaluation import Provenance, published
+from ccgr_data.evaluation import Provenance, caveats, published
 from tests.evaluation.reference import make
 
 TEST = np.array([subject.id for subject in catalog.SUBJECTS if subject.split == "test"])
@@ -39,11 +39,14 @@ def test_the_full_test_set_is_shown_beside_the_paper_unless_synthetic(report, ca
     assert f"BG {report.by_probe['BG']:.1f} 64.9 75.4 86.1" in text
     assert "GaitBase, parsing 48.1 62.0 67.7 79.6" in text and "not comparable" not in text
 
+    assert f"overhead {report.by_view['overhead']:.1f} 2.0 8.4 32.0" in text
+    assert all(word in text for word in ("GEINet", "CSTL", "GaitGraph2", "corrections"))
+
     text = shown(report.model_copy(update={"caveat": None, "synthetic": True}), capsys)
     assert "the data is synthetic" in text and "GaitBase" not in text
 
     mini = evaluate(*make(), one_probe=True).model_copy(update={"caveat": None})
-    assert "DeepGaitV2, parsing 50.43" in shown(mini, capsys)
+    assert "DeepGaitV2, parsing 50.43 46.53 24.43" in shown(mini, capsys)
 
 
 @pytest.mark.parametrize("others", [{"caveat": None}, {"synthetic": True}])
@@ -73,28 +76,31 @@ def test_other_training_subjects_are_no_caveat(trained_on, seen):
 def test_what_counts_as_the_full_test_set():
     everything = (TEST[:, None] * CELLS + np.arange(CELLS)).ravel()
     full = everything[np.random.default_rng(0).random(len(everything)) < 0.91]
-    assert published.grid_caveat(full) is None
-    assert "398 of the 399" in published.grid_caveat(full[full // CELLS != 700])
-    assert "cells" in published.grid_caveat(full[full % CELLS != 5])
-    assert "only" in published.grid_caveat(full[::2])
-    assert "training split" in published.grid_caveat(np.append(full, CELLS))
+    assert caveats.grid_caveat(full) is None
+    assert "398 of the 399" in caveats.grid_caveat(full[full // CELLS != 700])
+    assert "cells" in caveats.grid_caveat(full[full % CELLS != 5])
+    assert "only" in caveats.grid_caveat(full[::2])
+    assert "training split" in caveats.grid_caveat(np.append(full, CELLS))
 
     mini = full[::33]
-    assert published.retrieval_caveat(mini, mini[:795]) is None
-    assert "Mini's has 795" in published.retrieval_caveat(mini, mini[:400])
-    assert "more than" in published.retrieval_caveat(full, mini[:795])
+    assert caveats.retrieval_caveat(mini, mini[:795]) is None
+    assert "Mini's has 795" in caveats.retrieval_caveat(mini, mini[:400])
+    assert "more than" in caveats.retrieval_caveat(full, mini[:795])
 
 
 def test_the_published_tables_agree_with_each_other():
     assert list(published.BY_PROBE) == [walk.name for walk in catalog.WALKS]
+    assert list(published.BY_VIEW) == [view.name for view in catalog.VIEWS]
+    views = np.mean(list(published.BY_VIEW.values()), 0)
+    assert views == pytest.approx(published.BY_PROBE["NM2"], abs=0.3)
     easy = fmean(row[1] for walk, row in published.BY_PROBE.items() if walk != "NM1")
-    assert easy == pytest.approx(published.FULL["DeepGaitV2, silhouette"][1], abs=0.1)
+    assert easy == pytest.approx(published.FULL.rows["DeepGaitV2", "silhouette"][1], abs=0.1)
 
 
 def test_save_writes_csv_and_pictures(report, tmp_path):
     assert sorted(report.save(tmp_path)) == sorted(tmp_path.iterdir())
     rows = list(csv.reader((tmp_path / "scores.csv").read_text().splitlines()))
-    assert ["by_probe", "BG", str(report.by_probe["BG"]), report.caveat] in rows
+    assert ["by_probe", "BG", str(report.by_probe["BG"]), "", "", report.caveat] in rows
     lines = (tmp_path / "walk_pairs.csv").read_text().splitlines()
     assert {row["probe"]: float(row["NM1"]) for row in csv.DictReader(lines)} == report.by_probe
     for name in ("walk_pairs.png", "view_pairs.png"):
@@ -103,5 +109,5 @@ def test_save_writes_csv_and_pictures(report, tmp_path):
 
 
 def test_save_without_matplotlib_writes_the_rest(report, tmp_path, monkeypatch):
-    monkeypatch.setattr("ccgr_data.evaluation.report.can_draw", lambda: False)
-    assert {path.suffix for path in report.save(tmp_path)} == {".json", ".csv"}
+    monkeypatch.setattr("ccgr_data.evaluation.saving.can_draw", lambda: False)
+    assert {path.suffix for path in report.save(tmp_path)} == {".json", ".csv", ".parquet"}

@@ -1,0 +1,136 @@
+"""Figures with their intervals, for all the probes or for groups of them. All are in percent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic import ConfigDict, Field
+
+from ccgr_data.catalog import AGE_GROUPS, COVARIATES, VIEWS, WALKS
+from ccgr_data.catalog.keys import unpack
+from ccgr_data.catalog.names import Record
+from ccgr_data.evaluation.intervals import Interval
+from ccgr_data.evaluation.probes import LABELS, codes_of, tallies
+
+_CMC_RANKS = 100
+
+
+class Group(Record):
+    """The headline figures of some of the probes, against the whole gallery."""
+
+    subjects: int
+    probes: int
+    headline: dict[str, float]
+    intervals: dict[str, Interval]
+
+    @classmethod
+    def of(cls, table: pa.Table) -> "Group":
+        """From rows of a report's `per_probe`."""
+        found = tallies(table)
+        return cls(
+            subjects=len(pc.unique(table["subject"])),
+            probes=len(table),
+            headline={name: tally.percent() for name, tally in found.items()},
+            intervals={name: span for name, tally in found.items() if (span := tally.interval())},
+        )
+
+
+class Scores(Record):
+    """What every scoring gives."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    intervals: dict[str, Interval] = Field(repr=False, description="95%, of each headline figure.")
+    per_probe: pa.Table = Field(repr=False, exclude=True)
+
+    @property
+    def headline(self) -> dict[str, float]:
+        """The main figures, by their names in `to_dict`."""
+        return {name: value for name in LABELS if (value := getattr(self, name, None)) is not None}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but `per_probe`."""
+        return self.model_dump(mode="json")
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{LABELS[name]} {value:.2f}%{_interval_text(self.intervals.get(name))}"
+            for name, value in self.headline.items()
+        )
+
+
+class RetrievalScores(Scores):
+    """Retrieval on any dataset."""
+
+    rank1: float
+    rank5: float
+    rank10: float
+    map: float
+    minp: float
+    minp_authors: float = Field(description="mINP by the formula behind the published figures.")
+    cmc: list[float] = Field(repr=False, description="Rank-1, rank-2 and so on, up to rank 100.")
+    probes: int
+    gallery: int
+    skipped: int = Field(description="Probes left out because the gallery lacks their subject.")
+
+
+def headline_fields(table: pa.Table) -> dict[str, object]:
+    """The fields of `Scores`, and the headline figures."""
+    whole = Group.of(table)
+    return {"per_probe": table, "intervals": whole.intervals, **whole.headline}
+
+
+def retrieval_fields(table: pa.Table, gallery: int, skipped: int) -> dict[str, object]:
+    """The fields of `RetrievalScores`."""
+    ranks = np.arange(1, min(gallery, _CMC_RANKS) + 1)
+    found = np.searchsorted(np.sort(table["rank"].to_numpy()), ranks, "right")
+    sizes = {"probes": len(table), "gallery": gallery, "skipped": skipped}
+    return headline_fields(table) | sizes | {"cmc": (100 * (found / len(table))).tolist()}
+
+
+def by_person(table: pa.Table) -> dict[str, dict[str, Group]]:
+    """The fields `by_age` and `by_gender`. Each is empty unless the subject table gives it."""
+    groups: dict[str, dict[str, Group]] = {"by_age": {}, "by_gender": {}}
+    if "age" not in table.column_names:
+        return groups
+    age, gender = pc.field("age"), pc.field("gender")
+    tests: dict[str, Mapping[str, pc.Expression]] = {
+        "age": {
+            group.name: (age >= group.youngest) & (age <= group.oldest) for group in AGE_GROUPS
+        },
+        "gender": {name: gender == name for name in ("female", "male")},
+    }
+    for column, named in tests.items():
+        if table[column].null_count < len(table):
+            for name, test in {**named, "unknown": pc.field(column).is_null()}.items():
+                if len(rows := table.filter(test)):
+                    groups[f"by_{column}"][name] = Group.of(rows)
+    return groups
+
+
+def by_condition(table: pa.Table) -> dict[str, dict[str, float]]:
+    """Retrieval's rank-1 by the probe's covariate, its group, its view and its layer."""
+    _, walks, views = unpack(codes_of(table))
+    hit = table["rank"].to_numpy() == 1
+    group_of = {covariate.name: covariate.group for covariate in COVARIATES}
+    labels: dict[str, tuple[list[str], NDArray[np.int32]]] = {
+        "by_covariate": ([walk.covariate for walk in WALKS], walks),
+        "by_group": ([group_of[walk.covariate] for walk in WALKS], walks),
+        "by_view": ([view.name for view in VIEWS], views),
+        "by_layer": ([f"L{view.layer}" for view in VIEWS], views),
+    }
+    return {
+        field: {
+            name: float(100 * own.mean())
+            for name in dict.fromkeys(names)
+            if len(own := hit[(np.array(names) == name)[numbers]])
+        }
+        for field, (names, numbers) in labels.items()
+    }
+
+
+def _interval_text(interval: Interval | None) -> str:
+    return f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
