@@ -15,7 +15,7 @@ from typing import Any
 from ccgr_data import CCGRError, UsageError
 from ccgr_data._runtime.extras import require
 from ccgr_data._runtime.ranks import current_rank
-from ccgr_data.cli import app
+from ccgr_data.cli import _app
 from ccgr_data.training.devices import working_on
 
 GROUPS = ("A", "B1", "B2", "B3", "C")
@@ -27,7 +27,7 @@ def study(root: str, out: Path, device: str | None, options: list[str]) -> None:
     with working_on(device) as chosen:
         for group in GROUPS:
             fixed = [root, f"--preset={group}", f"--out={out / group}", f"--device={chosen}"]
-            app(["train", *fixed, *options], standalone_mode=False)
+            _app(["train"])(["train", *fixed, *options], standalone_mode=False)
     if current_rank().rank != 0:
         return
     if unscored := [group for group in GROUPS if not (out / group / "scores.json").exists()]:

@@ -32,15 +32,19 @@ def python(*arguments, **options):
     return finish(start(*arguments, **options))
 
 
-def ranks(count, *arguments):
-    """One process a rank, with the variables that torchrun sets. Returns each one's stdout."""
+def start_ranks(count, *arguments):
+    """One process a rank, with the variables that torchrun sets."""
     shared = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(count),
     }
-    started = [start(*arguments, env=shared | {"RANK": str(rank)}) for rank in range(count)]
-    return [finish(process) for process in started]
+    return [start(*arguments, env=shared | {"RANK": str(rank)}) for rank in range(count)]
+
+
+def ranks(count, *arguments):
+    """Wait for all ranks to succeed, and return each one's stdout."""
+    return [finish(process) for process in start_ranks(count, *arguments)]
 
 
 def torchrun(count, *arguments, **options):

@@ -3,11 +3,15 @@ import pytest
 from tests import processes
 
 SCRIPT = """
+from pathlib import Path
 from ccgr_data._runtime.ranks import gather, joined
 for turn in range(4):
     with joined() as rank:
         values = gather((turn, rank.rank))
     assert values == [(turn, 0), (turn, 1)]
+    # A thread of gloo's that is left at exit can abort the process.
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    assert not any("gloo_runloop" in name for name in names), names
 print(values)
 """
 

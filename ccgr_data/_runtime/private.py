@@ -51,3 +51,10 @@ def called_by_accelerate() -> bool:
         and type(frame.f_locals.get("self")).__name__ in sharers
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
+
+
+def gloo_backend(group: object) -> object:
+    """A process group's gloo part. torch 2.6 to 2.13 have no public way to reach it."""
+    import torch
+
+    return group._get_backend(torch.device("cpu"))  # type: ignore[attr-defined]

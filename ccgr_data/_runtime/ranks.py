@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,10 +9,12 @@ from functools import cache
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
+from ccgr_data._runtime.private import gloo_backend
+
 T = TypeVar("T")
 
 # Ranks may finish their shares hours apart; torchrun ends the job when one dies.
-_PATIENCE = timedelta(days=1)
+_LONGEST_WAIT = timedelta(days=1)
 _joins = count()
 
 
@@ -53,15 +54,16 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
         store=dist.PrefixStore(prefix, _meeting_point()),  # type: ignore[attr-defined]
         rank=rank.rank,
         world_size=rank.world_size,
-        timeout=_PATIENCE,
+        timeout=_LONGEST_WAIT,
     )
+    # Freeing gloo waits for its threads, which need the GIL to let go of their last message. Only
+    # this handle releases the GIL while it waits, so it must be the last thing to refer to gloo.
+    gloo = gloo_backend(dist.group.WORLD)
     try:
         yield rank
     finally:
-        # Gloo's threads need the GIL to let go of the last message, and some versions of torch hold
-        # it while they wait for those threads. Nothing signals when they are done.
-        time.sleep(0.2)
         dist.destroy_process_group()
+        del gloo
 
 
 @cache  # kept for good: rank 0 may be its server
@@ -69,7 +71,7 @@ def _meeting_point() -> Any:
     from torch.distributed.rendezvous import rendezvous
 
     store, _, _ = next(rendezvous("env://"))
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(_LONGEST_WAIT)
     return store
 
 

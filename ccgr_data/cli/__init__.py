@@ -6,6 +6,7 @@ Each command's file imports what it needs inside its function, so that `ccgr --h
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from inspect import signature
 
 import typer
 
@@ -13,23 +14,36 @@ from ccgr_data.errors import CCGRError, UsageError
 
 _COMMANDS = (
     "demo", "ingest", "verify", "info", "show", "catalog", "cache", "train", "embed", "evaluate",
+    "export",
 )  # fmt: skip
 
-# Typer's own tracebacks can show local variables, and those may hold credentials.
-app = typer.Typer(
-    help="Convert, check, look at, train on and score the CCGR gait dataset.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for _name in _COMMANDS:
-    app.command(_name)(import_module(f"{__name__}.{_name}").command)
+
+def _app(wanted: Sequence[str]) -> typer.Typer:
+    """Only the wanted command gets its options, since those of training take torch to make."""
+    app = typer.Typer(
+        help="Convert, check, look at, train on and score the CCGR gait dataset.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # they can show local variables, which may be credentials
+    )
+    for name in _COMMANDS:
+        command = import_module(f"{__name__}.{name}").command
+        if name not in wanted:
+            app.command(name, help=command.__doc__)(lambda: None)
+        elif "training" in signature(command).parameters:
+            from ccgr_data.cli.training_options import with_training_options
+
+            app.command(name)(with_training_options(command))
+        else:
+            app.command(name)(command)
+    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. Exit with 0 when all is well, 1 on faulty data and 2 on wrong use."""
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="ccgr")
+        _app([word for word in words if word in _COMMANDS][:1])(arguments, prog_name="ccgr")
     except (CCGRError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)

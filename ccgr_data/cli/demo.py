@@ -34,7 +34,7 @@ def command(
     rate = len(ds) / (time.perf_counter() - start)
     typer.echo(f"{ds}\n{len(shapes)} batches of up to {shapes[0]}, {rate:,.0f} sequences a second")
 
-    heading("4. Train a narrow GaitBase, and score it on walkers that it has not seen")
+    heading("4. Train a narrow baseline, and score it on walkers that it has not seen")
     recipe = Recipe.paper(modality="parsing", width=1 / 16, batch=(8, 4), frames=4, steps=steps)
     if report := train(recipe, out / "run", DEMO):
         typer.echo(f"{report}\nEvery table: ccgr evaluate {out / 'run' / 'embeddings.npz'}")

@@ -3,8 +3,9 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -20,35 +21,61 @@ RootArgument = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Write the result to stdout as JSON.")]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
+]
+PrecisionOption = Annotated[
+    str | None, typer.Option(help="float16 (a GPU's default), bfloat16 or float32 (the CPU's).")
+]
+ThreadsOption = Annotated[int | None, typer.Option(min=1, help="Decoding threads on each rank.")]
+RunArgument = Annotated[
+    Path, typer.Argument(help="The folder of `ccgr train`, one of its checkpoints, or OpenGait's.")
+]
+OwnModelOption = Annotated[
+    str | None, typer.Option(help="Your own model again, as mine.py:Mine, if the run has one.")
+]
+
+Command = Callable[..., None]
 
 
-def with_filters(command: Callable[..., None]) -> Callable[..., None]:
+def option(name: str, kind: object, described: object) -> inspect.Parameter:
+    """A command's parameter that is None unless it is given. `described` is a `typer.Option`."""
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, keyword, default=None, annotation=Annotated[kind, described])
+
+
+def with_options(
+    command: Command, name: str, options: Sequence[inspect.Parameter], read: Callable[..., object]
+) -> Command:
+    """The command with `options` in place of its parameter `name`, which gets `read(**options)`."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: object) -> None:
+        given = {one.name: arguments.pop(one.name, one.default) for one in options}
+        command(**arguments, **{name: read(**given)})
+
+    signature = inspect.signature(command)
+    parameters = [*(p for p in signature.parameters.values() if p.name != name), *options]
+    wrapper.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+    return wrapper
+
+
+def with_filters(command: Command) -> Command:
     """Turn a command's `filters` parameter into one option for each filter of `CCGR`.
 
     The command receives those that were given, as lists of strings, ready for `CCGR(**filters)`.
     """
 
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        given = {name: ",".join(arguments.pop(name, None) or ()) for name in FILTERS}
-        filters = {name: text.replace(",", " ").split() for name, text in given.items() if text}
-        command(filters=filters, **arguments)
+    def read(**given: list[str] | None) -> dict[str, list[str]]:
+        texts = {name: ",".join(values or ()) for name, values in given.items()}
+        return {name: text.replace(",", " ").split() for name, text in texts.items() if text}
 
-    signature = inspect.signature(command)
-    parameters = [p for p in signature.parameters.values() if p.name != "filters"]
-    for name, text in FILTERS.items():
-        option = typer.Option(help=text, rich_help_panel="Filters", show_default=False)
-        parameters.append(
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None,
-                annotation=Annotated[list[str] | None, option],
-            )
-        )
-    wrapper.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
-    return wrapper
+    described = functools.partial(typer.Option, rich_help_panel="Filters", show_default=False)
+    options = [
+        option(name, list[str] | None, described(help=text)) for name, text in FILTERS.items()
+    ]
+    return with_options(command, "filters", options, read)
 
 
 def print_json(result: object) -> None:

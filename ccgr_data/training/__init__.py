@@ -1,24 +1,31 @@
-"""A reference trainer for the paper's baselines.
+"""Training and embedding, with the paper's baselines or any `nn.Module`.
 
-report = train(Recipe.paper("gaitbase", modality="parsing"), "runs/parsing")
-model = load_model("runs/parsing")
+report = train(Recipe.paper(Mine, modality="parsing"), "runs/mine")
+model = load_model("runs/mine", Mine)
 """
 
-from ccgr_data.training.embedding import embed
+from ccgr_data.training import losses
+from ccgr_data.training.data import training_data
+from ccgr_data.training.embedding import embed, embed_model
 from ccgr_data.training.log import read_log
-from ccgr_data.training.loop import train, training_data
-from ccgr_data.training.recipes import Recipe, is_mini
-from ccgr_data.training.runs import load_model
+from ccgr_data.training.loop import train
+from ccgr_data.training.models import Declaration, Output
+from ccgr_data.training.recipes import Recipe
 from ccgr_data.training.settings import Settings
+from ccgr_data.training.trained import export, load_model
 from ccgr_data.training.trainer import Trainer
 
 __all__ = [
+    "Declaration",
+    "Output",
     "Recipe",
     "Settings",
     "Trainer",
     "embed",
-    "is_mini",
+    "embed_model",
+    "export",
     "load_model",
+    "losses",
     "read_log",
     "train",
     "training_data",

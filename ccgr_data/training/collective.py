@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from ccgr_data._runtime.progress import stderr
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.errors import CCGRError
 
@@ -28,8 +29,36 @@ def whole_batch(local: Tensor) -> Tensor:
     fixed = local.detach().contiguous()
     shares = [torch.empty_like(fixed) for _ in range(world_size)]
     dist.all_gather(shares, fixed)
-    shares[rank] = fixed + world_size * (local - fixed)
+    if local.requires_grad:
+        shares[rank] = fixed + world_size * (local - fixed)
     return torch.cat(shares)
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Give every rank the first one's BatchNorm statistics, which are those that are saved."""
+    if current_rank().world_size > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+
+
+def on_any_rank() -> Callable[[bool], bool]:
+    """A function that says whether its argument is true on any rank. It never waits for a GPU."""
+    if current_rank().world_size == 1:
+        return bool
+    group = None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
+
+    def agree(own: bool) -> bool:
+        flag = torch.tensor(int(own))
+        dist.all_reduce(flag, group=group)
+        return bool(flag)
+
+    return agree
+
+
+def say(message: str) -> None:
+    """Tell the user once, however many ranks there are."""
+    if current_rank().rank == 0:
+        stderr.print(message)
 
 
 def on_first_rank(work: Callable[[], T]) -> T:

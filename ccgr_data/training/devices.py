@@ -11,7 +11,7 @@ from ccgr_data._runtime.ranks import joined
 
 
 @contextmanager
-def working_on(name: str | None) -> Iterator[torch.device]:
+def working_on(name: str | torch.device | None) -> Iterator[torch.device]:
     """This rank's device, with the other ranks joined. By default CUDA, if there is a GPU."""
     device = compute_device(name)
     if device.type == "cuda":

@@ -1,127 +1,196 @@
-"""A whole run: train, resume, embed and score. It uses the loader as your own code would."""
+"""A whole run: choose its data, start or resume it, train it, and score it."""
 
+import hashlib
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ccgr_data import CCGR, Frames
-from ccgr_data._runtime.files import user_path
-from ccgr_data._runtime.progress import progress, stderr
+from ccgr_data import CCGR
+from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.ranks import current_rank
+from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import GridReport, RetrievalReport, load_embeddings
-from ccgr_data.training.collective import on_first_rank
+from ccgr_data.roots import Root, open_store
+from ccgr_data.training import embedding
+from ccgr_data.training.checkpoints import Checkpoint
+from ccgr_data.training.collective import on_first_rank, say
+from ccgr_data.training.compiling import LONG_RUN
+from ccgr_data.training.data import frame_shapes, training_batches, training_data
 from ccgr_data.training.devices import working_on
-from ccgr_data.training.embedding import HeldOut
-from ccgr_data.training.log import Log, Meter
+from ccgr_data.training.fitting import fit
+from ccgr_data.training.folder import BEST, EMBEDDINGS, SCORES, STAMP, locked, saving
+from ccgr_data.training.held_out import held_out_data, provenance_of
 from ccgr_data.training.recipes import Recipe
-from ccgr_data.training.runs import EMBEDDINGS, AnyPath, Run, claimed, save_checkpoint
+from ccgr_data.training.resuming import going_on, latest_checkpoint
+from ccgr_data.training.runs import Run, Start
 from ccgr_data.training.settings import Settings
+from ccgr_data.training.trained import TorchFile
 from ccgr_data.training.trainer import Trainer
+from ccgr_data.training.validation import Validation, choose_subjects
+
+AnyReport = GridReport | RetrievalReport
 
 
 def train(
     recipe: Recipe,
     out: AnyPath,
-    root: AnyPath | None = None,
+    root: Root = None,
     *,
     filters: Mapping[str, Any] | None = None,
+    validate: int = 0,
+    init: AnyPath | None = None,
     settings: Settings | None = None,
-) -> GridReport | RetrievalReport | None:
+) -> AnyReport | None:
     """Train in the folder `out`, or resume there, then embed and score the test set.
 
-        train(Recipe.paper("gaitbase"), "runs/no-coats", filters={"excluding": "CL"})
+        train(Recipe.paper(Mine), "runs/no-coats", filters={"excluding": "CL"})
 
-    `filters` are those of `CCGR`, and choose the training data. Returns the scores, or None
-    if there are none; the reason is then on stderr.
+    `filters` are those of `CCGR`, and choose the training data. `validate` holds that many of its
+    subjects out, to choose the best checkpoint. `init` is a checkpoint to take the first weights
+    from. Returns the scores, or None if there are none; the reason is then on stderr.
     """
+    if not isinstance(recipe, Recipe):
+        raise UsageError(f"train takes a recipe, such as Recipe.paper(model); got {recipe!r:.80}.")
     folder, filters, settings = user_path(out), filters or {}, settings or Settings()
     with working_on(settings.device) as device, ExitStack() as held:
-        ds = training_data(recipe, root, **filters, **settings.loader)
-        run = Run.of(recipe, ds, filters)
-        batches = ds.identity_batches(
-            *recipe.batch, device=device, dtype=torch.float32, threads=settings.threads
-        )
-        trainer = Trainer(
-            recipe,
-            len(ds.subjects),
-            device,
-            precision=settings.precision,
-            compiled=settings.compile,
-        )
-        held.callback(trainer.close)
-        checkpoint = on_first_rank(lambda: held.enter_context(claimed(folder, run)))
-        _say(f"Training {run.describe()}, on {device.type}.")
-        held_out = _held_out(run, root, settings) if settings.score else None
-        if checkpoint:
-            trainer.load_state_dict(checkpoint)
-            batches.load_state_dict(checkpoint["loader"])
-            _say(f"Resuming after step {trainer.steps_done:,}.")
+        on_first_rank(lambda: held.enter_context(locked(folder)))
+        latest = on_first_rank(lambda: latest_checkpoint(folder))
+        start = on_first_rank(lambda: _start(init, latest))
+        run, ds = _new_run(recipe, root, filters, validate, start, settings)
+        test_set = _test_set(run, root, settings) if settings.score else None
+        resumed = on_first_rank(lambda: going_on(folder, run, latest))
+        state = latest.state if latest and resumed else None
+        run = run.model_copy(update={"extensions": resumed.extensions}) if resumed else run
 
-        _fit(trainer, batches, run, folder, settings)
-        if held_out is None:
-            return None
-        held_out.embed(trainer.model, folder / EMBEDDINGS, device)
-        return on_first_rank(lambda: _score(folder, device))
+        if state and state["step"] == run.recipe.steps:
+            say(f"{folder} has already trained for its {run.recipe.steps:,} steps.")
+        else:
+            _train(run, ds, root, state, init, folder, device, settings)
+        return None if test_set is None else _scores(run, test_set, folder, device, settings)
 
 
-def training_data(recipe: Recipe, root: AnyPath | None, **arguments: Any) -> CCGR:
-    """The dataset that cuts the recipe's clips. `arguments` go to `CCGR`."""
-    fewest, most = recipe.frames
-    count = most if fewest == most else (fewest, most)
-    frames = Frames(count, ordered=recipe.ordered, slack=recipe.slack)
-    return CCGR(root, modality=recipe.modality, frames=frames, seed=recipe.seed, **arguments)
+def _start(init: AnyPath | None, latest: Checkpoint | None) -> Start | None:
+    """A run that resumes does not need the checkpoint that it started from."""
+    if init is None:
+        return None
+    recorded = latest.run.start if latest and latest.state["step"] else None
+    if recorded and recorded.path == str(user_path(init).resolve()):
+        return recorded
+    return TorchFile.at(init).as_start(init)
 
 
-def _fit(trainer: Trainer, batches: Any, run: Run, folder: Path, settings: Settings) -> None:
-    writes, last = current_rank().rank == 0, run.recipe.steps
+def _new_run(
+    recipe: Recipe,
+    root: Root,
+    filters: Mapping[str, Any],
+    validate: int,
+    start: Start | None,
+    settings: Settings,
+) -> tuple[Run, CCGR]:
+    chosen = Selection(**{"split": "train", **filters}).filters
+    recipe = recipe.for_store(mini=open_store(root, **settings.access).mini)
+    ds = training_data(recipe, root, **{**filters, **settings.loader})
+    shapes = frame_shapes(ds, transformed="transform" in settings.loader, what="training data")
+    seen = start.seen.among(synthetic=ds.synthetic) if start else ()
+    if held_out := choose_subjects(ds.subjects, validate, seen):
+        rest = [subject for subject in ds.subjects if subject not in held_out]
+        ds = training_data(recipe, root, **{**filters, **settings.loader, "subjects": rest})
+    run = Run(
+        recipe=recipe,
+        root=ds.root,
+        filters=chosen,
+        subjects=ds.subjects,
+        sequences=len(ds.table),
+        fingerprint=ds._subset.lengths_digest(),
+        synthetic=ds.synthetic,
+        frame_shapes=shapes,
+        validation=held_out,
+        start=start,
+    )
+    return run, ds
 
-    def save() -> None:
-        if writes:
-            save_checkpoint(folder, run, {**trainer.state_dict(), "loader": batches.state_dict()})
 
-    if trainer.steps_done == 0:
-        save()  # marks the folder as this run's
-    log = Log(folder, run, trainer.steps_done, tensorboard=settings.tensorboard) if writes else None
-    meter = Meter(trainer.device, run.recipe.batch[0] * run.recipe.batch[1])
-    stream = iter(batches)
-    bar = progress("Training", last - trainer.steps_done, show=writes)
-
-    with bar as advance, closing(log) if log else nullcontext():
-        for step in range(trainer.steps_done + 1, last + 1):
-            meter.add(trainer.step(meter.next(stream)))
-            advance(1)
-            saving = step % settings.save_every == 0 or step == last
-            if saving or step % settings.log_every == 0:
-                reading = meter.read()  # raises if the loss is not finite, so that is never saved
-                if log:
-                    log.write(step, reading)
-            if saving:
-                save()
-
-
-def _held_out(run: Run, root: AnyPath | None, settings: Settings) -> HeldOut | None:
+def _test_set(run: Run, root: Root, settings: Settings) -> CCGR | None:
     """Chosen before training, so that a run that cannot be scored says so at once."""
     try:
-        return HeldOut(run, root, {}, settings)
+        return held_out_data(run.recipe, run, root, {}, settings)
     except UsageError as reason:
-        _say(f"This run will not be scored. {reason}")
+        say(f"This run will not be scored. {reason}")
         return None
 
 
-def _score(folder: Path, device: torch.device) -> GridReport | RetrievalReport | None:
+def _train(
+    run: Run,
+    ds: CCGR,
+    root: Root,
+    state: Mapping[str, Any] | None,
+    init: AnyPath | None,
+    folder: Path,
+    device: torch.device,
+    settings: Settings,
+) -> None:
+    recipe, step, compiled = run.recipe, state["step"] if state else 0, settings.compile
+    if compiled is None:
+        on_one_gpu = device.type == "cuda" and current_rank().world_size == 1
+        compiled = on_one_gpu and recipe.steps - step >= LONG_RUN
+    if compiled:
+        torch.compiler.reset()  # an earlier run's shapes would count against torch's limit
+    stream = training_batches(recipe, ds, device, settings.threads)
+    trainer = Trainer(
+        recipe, len(ds.subjects), device, precision=settings.precision, compiled=compiled
+    )
+    validation = Validation(run, root, settings, step) if run.validation else None
+
+    how = f"on {device.type}{', compiled' if compiled else ''}"
+    say(f"Training {recipe.model} for {recipe.steps:,} steps with {run.describe_data()}, {how}.")
+    if state:
+        trainer.load_state_dict(state)
+        stream.load_state_dict(state["loader"])
+        say(f"Resuming after step {step:,}.")
+    elif init is not None:
+        on_first_rank(lambda: TorchFile.at(init)).copy_into(trainer.model, run)
+    with closing(trainer):
+        fit(trainer, stream, validation, run, folder, settings)
+
+
+def _scores(
+    run: Run, ds: CCGR, folder: Path, device: torch.device, settings: Settings
+) -> AnyReport | None:
+    """Embed and score, unless the folder has that for this checkpoint and test set already."""
+    file = on_first_rank(lambda: TorchFile.at(folder))
+    trained = file.trained(run.recipe.network())
+    if file.path.name == BEST:
+        say(f"Scoring the checkpoint that validated best, of step {trained.step:,}.")
+    facts = (trained.step, ds._subset.fingerprint, embedding.scoring_options(trained.model, ds))
+    stamp = hashlib.sha256(repr(facts).encode()).hexdigest()
+    if not on_first_rank(lambda: _keep_if_current(folder, stamp)):
+        provenance = provenance_of(trained, ds)
+        embedding.write(trained.model, ds, folder / EMBEDDINGS, device, settings, provenance)
+    return on_first_rank(lambda: _report(folder, stamp, device))
+
+
+def _keep_if_current(folder: Path, stamp: str) -> bool:
+    """Whether there are results with this stamp. If not, none is left that could pass for them."""
+    is_current = (folder / STAMP).exists() and (folder / STAMP).read_text() == stamp
+    if is_current and any((folder / name).exists() for name in (EMBEDDINGS, SCORES)):
+        return True
+    for name in (STAMP, SCORES):
+        (folder / name).unlink(missing_ok=True)
+    return False
+
+
+def _report(folder: Path, stamp: str, device: torch.device) -> AnyReport | None:
+    with saving(folder / STAMP):
+        (folder / STAMP).write_text(stamp)
     try:
         report = load_embeddings(folder / EMBEDDINGS).evaluate(device=device, distributed=False)
     except UsageError as reason:
-        _say(f"Not scored. Run `ccgr evaluate` on {folder / EMBEDDINGS}. {reason}")
+        say(f"Not scored. Run `ccgr evaluate` on {folder / EMBEDDINGS}. {reason}")
         return None
-    report.save(folder)
+    with saving(folder / SCORES):
+        report.save(folder)
     return report
-
-
-def _say(message: str) -> None:
-    if current_rank().rank == 0:
-        stderr.print(message)

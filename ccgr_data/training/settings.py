@@ -1,29 +1,52 @@
 """How a run uses the machine. Unlike a recipe, these may change when it resumes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ccgr_data._runtime.extras import require
+from ccgr_data.catalog.names import choose
 from ccgr_data.errors import UsageError
+from ccgr_data.loading import Sample
+
+PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+
+# The arguments of `CCGR` that say how to reach a store, and change no sample.
+_ACCESS = ("storage_options", "cache", "cache_size")
+_DECIDED_ELSEWHERE = ("root", "modality", "frames", "rgb_size", "seed", "rank", "world_size")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     device: str | None = None  #: cpu, cuda or cuda:N; by default CUDA if there is a GPU
     precision: str | None = None  #: by default float16 on a GPU and float32 on the CPU
-    compile: bool = False
+    compile: bool | None = None  #: by default, a long run on one GPU is compiled
     threads: int | None = None  #: that decode, on each rank
     log_every: int = 100
     save_every: int = 2000
+    keep_every: int | None = None  #: steps between the checkpoints that are kept for good
+    validate_every: int | None = None  #: by default, as often as 2% of the run's time allows
     tensorboard: bool = False
     score: bool = True  #: whether training ends by embedding and scoring the test set
-    #: More arguments for `CCGR`, such as `storage_options` or `cache`. They are never saved.
+    #: More arguments for the training data's `CCGR`. They are never saved. Only `storage_options`,
+    #: `cache` and `cache_size` also apply to the validation and test sets.
     loader: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    #: Called on each validation and test sample, as the loader's `transform` is in training.
+    test_transform: Callable[[Sample], Sample] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("log_every", "save_every"):
-            if getattr(self, name) < 1:
-                raise UsageError(f"{name} is at least 1 step; got {getattr(self, name)}.")
+        for name in ("log_every", "save_every", "keep_every", "validate_every"):
+            if (steps := getattr(self, name)) is not None and steps < 1:
+                raise UsageError(f"{name} is at least 1 step; got {steps}.")
+        if self.precision:
+            object.__setattr__(self, "precision", choose("precision", self.precision, PRECISIONS))
+        if taken := [name for name in _DECIDED_ELSEWHERE if name in self.loader]:
+            raise UsageError(f"The recipe and the job decide {taken[0]}. Leave it out of loader.")
         if self.tensorboard:
             require("tensorboard", "tensorboard")
+
+    @property
+    def access(self) -> dict[str, Any]:
+        return {name: self.loader[name] for name in _ACCESS if name in self.loader}

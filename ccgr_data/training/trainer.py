@@ -11,47 +11,38 @@ from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.names import choose
 from ccgr_data.errors import UsageError
-from ccgr_data.loading import transforms
-from ccgr_data.training import augment, losses
+from ccgr_data.training.augment import Draws
 from ccgr_data.training.collective import whole_batch
-from ccgr_data.training.models import MODELS, GaitModel, Output
+from ccgr_data.training.compiling import Compiled
+from ccgr_data.training.inputs import ByModality, as_arguments, prepared, run_model, without_padding
+from ccgr_data.training.losses import triplet_and_cross_entropy
+from ccgr_data.training.models import MODELS
+from ccgr_data.training.models.declaration import declaration_of, method_of
 from ccgr_data.training.recipes import Recipe
-
-PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
-
-
-def build_model(recipe: Recipe, classes: int) -> GaitModel:
-    """The recipe's model, with the first weights that its seed gives on every rank."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(recipe.seed)
-        return MODELS[recipe.model](classes, recipe.width)
-
-
-def model_input(clips: Tensor, modality: str) -> Tensor:
-    """A batch's float clips as the models take them: images cut, poses normalised."""
-    return transforms.normalize_pose(clips) if modality == "pose" else transforms.crop(clips)
+from ccgr_data.training.settings import PRECISIONS
+from ccgr_data.training.weights import build_model
 
 
 class Trainer:
     """Trains a recipe's model, one batch at a time.
 
         trainer = Trainer(recipe, len(ds.subjects), device)
-        for batch in ds.identity_batches(8, 16, device=device, dtype=torch.float32):
+        for batch in ds.identity_batches(8, 16, device=device):
             trainer.step(batch)
 
-    Batches are uncut. With several ranks, join the process group first.
+    With several ranks, join the process group first.
     """
 
     def __init__(
         self,
         recipe: Recipe,
         classes: int,
-        device: torch.device,
+        device: torch.device | str,
         *,
         precision: str | None = None,
         compiled: bool = False,
     ) -> None:
-        self.recipe, self.device, self.steps_done = recipe, device, 0
+        self.recipe, self.device, self.steps_done = recipe, torch.device(device), 0
         self._rank = current_rank()
         subjects, sequences = recipe.batch
         if subjects * sequences % self._rank.world_size:
@@ -59,36 +50,35 @@ class Trainer:
                 f"A batch of {subjects} x {sequences} does not divide evenly among "
                 f"{self._rank.world_size} ranks. Change the batch or the number of processes."
             )
-        on_gpu = device.type == "cuda"
-        precision = precision or ("float16" if on_gpu else "float32")
-        self._dtype = PRECISIONS[choose("precision", precision, PRECISIONS)]
+        self.model = build_model(recipe, classes).to(self.device)
+        self._declared = declaration_of(self.model)
+        on_gpu = self.device.type == "cuda"
+        usual = "float16" if on_gpu and self._declared.half_precision else "float32"
+        dtype = PRECISIONS[choose("precision", precision or usual, PRECISIONS)]
 
-        self.model = build_model(recipe, classes).to(device)
         if on_gpu and self._rank.world_size > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
-        if compiled:
-            self.model.encode = torch.compile(self.model.encode)  # type: ignore[method-assign]
-        self._network: nn.Module = self.model
+        self._losses: nn.Module = _Losses(self.model, recipe, classes, dtype, compiled)
         if self._rank.world_size > 1:
-            self._network = DistributedDataParallel(self.model)
-        self.optimizer = _optimizer(recipe, list(self.model.parameters()))
-        self._scaler = torch.GradScaler(device.type, enabled=self._dtype == torch.float16)
+            unused = recipe.model not in MODELS  # only of the baselines do we know there are none
+            self._losses = DistributedDataParallel(self._losses, find_unused_parameters=unused)
+        self.optimizer = _optimizer(recipe, [w for w in self.model.parameters() if w.requires_grad])
+        self._scaler = torch.GradScaler(self.device.type, enabled=dtype == torch.float16)
 
     def step(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Learn from one batch. The losses stay on the device, so the CPU can run ahead of it."""
-        clips, lengths, labels = self._inputs(batch)
-        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            output = self._network(clips, lengths)
-        terms = self._losses(output, labels)
-        loss = torch.stack(list(terms.values())).sum()
-
-        self.optimizer.zero_grad()
-        self._scaler.scale(loss).backward()
+        seed = int(mix(self.recipe.seed, self.steps_done)[0])
+        # Dropout then draws the same after a resume, and the caller's generators are left alone.
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            _seed_generators(self.device, (seed + 1 + self._rank.rank) % 2**64)
+            losses = self._losses(*self._inputs(batch, seed))
+            self.optimizer.zero_grad()
+            self._scaler.scale(losses["loss"]).backward()
         self.optimizer.param_groups[0]["lr"] = self.recipe.rate_at(self.steps_done)
         self._scaler.step(self.optimizer)
         self._scaler.update()
         self.steps_done += 1
-        return {name: value.detach() for name, value in {"loss": loss, **terms}.items()}
+        return {name: value.detach() for name, value in losses.items()}
 
     def close(self) -> None:
         """Let go of the process group. With several ranks, call this before leaving it.
@@ -96,30 +86,34 @@ class Trainer:
         If DistributedDataParallel outlives the group, it joins gloo's threads while it holds the
         GIL, and hangs if one of them still needs that.
         """
-        self._network = self.model
+        if isinstance(self._losses, DistributedDataParallel):
+            self._losses = self._losses.module
 
-    def _inputs(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
-        modality = self.recipe.modality
-        clips, lengths, labels = batch[modality], batch[f"{modality}_length"], batch["label"]
-        labels = labels.to(self.device)
-        if not self.recipe.augment:
-            return model_input(clips, modality), lengths, labels
-        seed = int(mix(self.recipe.seed, self.steps_done)[0])
-        if modality != "pose":
-            return augment.augment_images(clips, seed, self._rank), lengths, labels
-        poses = model_input(clips, modality)
-        views = augment.two_noisy_views(poses, seed, self._rank, self.recipe.frames[1])
-        return views, lengths.repeat(2), labels.repeat(2)
+    def _inputs(self, batch: Mapping[str, Any], seed: int) -> tuple[ByModality, ByModality, Tensor]:
+        labels, augment = batch["label"].to(self.device), method_of(self.model, "augment")
+        draws = Draws(seed, self._rank, len(labels), self.recipe.frames[1], self.device)
+        usual_draws = draws if self.recipe.augment and not augment else None
+        clips, lengths = {}, {}
+        for name in self.recipe.modalities:
+            if name not in batch:
+                raise UsageError(f"The recipe trains on {name}, but the batch has {list(batch)}.")
+            own = batch[name].to(self.device)
+            # torch's default collation adds no lengths, and pads nothing.
+            length = batch.get(f"{name}_length", torch.full((len(own),), own.shape[1])).cpu()
+            if not self._declared.handles_padding:
+                own, length = without_padding(own, length)
+            clips[name], lengths[name] = prepared(name, own, self._declared, usual_draws), length
+        if not (self.recipe.augment and augment):
+            return clips, lengths, labels
 
-    def _losses(self, output: Output, labels: Tensor) -> dict[str, Tensor]:
-        embeddings, all_labels = whole_batch(output.embeddings.float()), whole_batch(labels)
-        if self.recipe.model == "gaitgraph":
-            return {"contrastive": losses.contrastive_loss(embeddings, all_labels)}
-        terms = {"triplet": losses.triplet_loss(embeddings, all_labels, self.recipe.margin)}
-        if output.logits is not None:
-            logits, scale = output.logits.float(), self.recipe.logit_scale
-            terms["cross_entropy"] = losses.cross_entropy_loss(logits, labels, scale)
-        return terms
+        views = augment(as_arguments(clips), as_arguments(lengths), draws)
+        clips = views if len(clips) > 1 else dict.fromkeys(clips, views)
+        count = len(next(iter(clips.values()))) // len(labels)
+        return (
+            clips,
+            {name: own.repeat(count) for name, own in lengths.items()},
+            labels.repeat(count),
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -137,9 +131,53 @@ class Trainer:
             self._scaler.load_state_dict(state["scaler"])
 
 
+class _Losses(nn.Module):
+    """From clips to losses. It is one module so that ranks also share the weights of a loss."""
+
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, classes: int, dtype: torch.dtype, compiled: bool
+    ) -> None:
+        super().__init__()
+        self.model, self._recipe, self._classes, self._dtype = model, recipe, classes, dtype
+        self._forward = Compiled(model.__call__) if compiled else model.__call__
+
+    def forward(self, clips: ByModality, lengths: ByModality, labels: Tensor) -> dict[str, Tensor]:
+        with torch.autocast(labels.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            output = run_model(self.model, self._forward, clips, lengths)
+        logits = getattr(output, "logits", None)
+        if logits is not None and (logits.ndim < 2 or logits.shape[1] < self._classes):
+            raise UsageError(
+                f"Logits are (N, classes) or (N, classes, parts), and there are {self._classes} "
+                f"subjects; got {tuple(logits.shape)}. The constructor gets it as `classes`."
+            )
+        parts: list[Any] = [
+            part if part is None else whole_batch(_widened(part)) for part in output
+        ]
+        whole = type(output)(*parts)
+        losses = method_of(self.model, "training_losses") or triplet_and_cross_entropy
+        terms = losses(whole, whole_batch(labels), self._recipe)
+        if isinstance(terms, Tensor):
+            return {"loss": terms}
+        return {**terms, "loss": torch.stack(list(terms.values())).sum()}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _seed_generators(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
 def _optimizer(recipe: Recipe, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
-    if recipe.optimizer == "adam":
-        return torch.optim.Adam(weights, recipe.rate, weight_decay=recipe.decay, fused=True)
+    if not weights:
+        raise UsageError(f"{recipe.model} has no weights to train. Use embed_model to score it.")
+    if recipe.optimizer != "sgd":
+        adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
+        return adam(weights, recipe.rate, weight_decay=recipe.decay, fused=True)
     sgd = torch.optim.SGD(weights, recipe.rate, momentum=0.9, weight_decay=recipe.decay, fused=True)
     # Fused SGD leaves its momentum uninitialised if a float16 overflow skips the first step.
     for weight in weights:

@@ -19,7 +19,7 @@ def tiny(model="gaitbase", **changes):
 
 def random_clips(model, lengths, seed=0):
     """Model input whose padding is noise, so that any use of it shows."""
-    shape = (17, 3) if model == "gaitgraph" else (64, 44)
+    shape = (17, 3) if tiny(model).modality == "pose" else (64, 44)
     generator = torch.Generator().manual_seed(seed)
     clips = torch.rand(len(lengths), max(lengths), *shape, generator=generator)
     return clips, torch.tensor(lengths)
@@ -35,10 +35,12 @@ def random_batch(recipe, lengths, device="cpu"):
     }
 
 
-def make_store(folder, keys, lengths=(2, 5, 3, 7), **options):
+def make_store(folder, keys, lengths=(2, 5, 3, 7), also=(), side=64, **options):
     random = np.random.default_rng(0)
     for key, length in zip(keys, cycle(lengths)):
-        frames = random.integers(0, 256, (length, 64, 64), np.uint8)
+        frames = random.integers(0, 256, (length, side, side), np.uint8)
         trees.put(folder / "tree", key, "silhouette", frames)
+        for modality in also:  # one frame longer, as modalities may be
+            trees.put(folder / "tree", key, modality, trees.array_for(key, modality, length + 1))
     ingest([folder / "tree"], Location(folder / "store"), **options)
     return folder / "store"

@@ -6,7 +6,8 @@ from ccgr_data import CCGR
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.training import Settings, embed, read_log, train
 from ccgr_data.training.models import MODELS
-from ccgr_data.training.trainer import Trainer, build_model
+from ccgr_data.training.trainer import Trainer
+from ccgr_data.training.weights import build_model
 from tests import processes
 from tests.training import two_ranks
 from tests.training.helpers import random_batch, random_clips, tiny

@@ -1,4 +1,6 @@
 import json
+import shutil
+import signal
 import subprocess
 import sys
 from statistics import mean
@@ -8,14 +10,15 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks import table4
-from ccgr_data import CCGR, UsageError
+from ccgr_data import CCGR, DataError, UsageError
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
 from ccgr_data.store.partition import Partition
-from ccgr_data.training import Settings, load_model, read_log, train
+from ccgr_data.training import Settings, embed, load_model, read_log, train
+from ccgr_data.training.checkpoints import load_checkpoint
+from ccgr_data.training.folder import kept_checkpoint
 from ccgr_data.training.models import MODELS
-from ccgr_data.training.runs import load_checkpoint
 from tests import processes, servers
 from tests.training.helpers import TINY, make_store, tiny
 
@@ -36,6 +39,21 @@ torch.set_num_threads(int(sys.argv[1]))
 main(sys.argv[2:])
 """
 
+SIGNALLED_IN_STEP_6 = """
+import os, signal, sys
+from ccgr_data.cli import main
+from ccgr_data.training import Trainer
+
+def step(trainer, batch, real=Trainer.step):
+    if trainer.steps_done == 5 and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        signal.raise_signal(int(sys.argv[1]))
+    return real(trainer, batch)
+
+Trainer.step = step
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+main(sys.argv[2:])
+"""
+
 
 def losses(folder):
     return [line["loss"] for line in read_log(folder)]
@@ -49,8 +67,8 @@ def test_the_loss_falls_on_the_demo(model, tmp_path):
         "covariates": ["NM", "BG"],
         "views": "L1-090",
     }
-    changes = {"rate": 3e-3} if tiny(model).optimizer == "adam" else {}
-    if model == "gaitgraph":  # any narrower, its loss falls only as far as chance
+    changes = {"rate": 3e-3} if tiny(model).optimizer != "sgd" else {}
+    if tiny(model).modality == "pose":  # any narrower, its loss falls only as far as chance
         changes = {"width": 1 / 4}
     recipe = tiny(model, steps=80, drops=[], batch=(3, 3), frames=6, **changes)
     train(recipe, tmp_path, "demo://", filters=filters, settings=UNSCORED)
@@ -74,6 +92,32 @@ def test_a_killed_run_resumes_with_the_losses_of_an_unbroken_one(ccgr, walkers, 
     assert losses(broken) == losses(unbroken)
     weights = (load_model(folder).state_dict() for folder in (broken, unbroken))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "number", "code"),
+    [(1, signal.SIGINT, 130), (1, signal.SIGTERM, 143), (2, signal.SIGTERM, 143)],
+)
+def test_a_signal_to_any_rank_ends_the_step_and_saves_it(
+    ccgr, walkers, tmp_path, ranks, number, code
+):
+    command = ["train", walkers, *TINY, "--model=geinet", "--steps=12", "--no-score", "--out"]
+    jobs = processes.start_ranks(ranks, "-c", SIGNALLED_IN_STEP_6, int(number), *command, tmp_path)
+    errors = [job.communicate()[1] for job in jobs]
+    assert [job.returncode for job in jobs] == [code] * ranks, errors
+    assert "Stopped and saved after step 6. Repeat the same command" in errors[0]
+    assert "Resuming after step 6" in ccgr(*command, tmp_path).err
+
+
+@pytest.mark.parametrize("model", ["geinet", "gaitgraph2"])
+def test_dropout_and_batches_of_any_subjects_resume_exactly(walkers, tmp_path, model):
+    settings = Settings(device="cpu", log_every=1, score=False, keep_every=1)
+    train(tiny(model, steps=16), tmp_path / "unbroken", walkers, settings=settings)
+    for step in (6, 7, 8):  # a pass has 7 whole batches
+        (folder := tmp_path / str(step)).mkdir()
+        shutil.copy(kept_checkpoint(tmp_path / "unbroken", step), folder / "checkpoint.pt")
+        train(tiny(model, steps=16), folder, walkers, settings=UNSCORED)
+        assert losses(folder) == losses(tmp_path / "unbroken")[step:]
 
 
 def test_two_ranks_train_embed_and_score_as_one_process_does(ccgr, walkers, tmp_path):
@@ -115,6 +159,59 @@ def test_a_run_that_trains_on_test_subjects_gets_no_score(ccgr, walkers, tmp_pat
     assert not (tmp_path / "scores.json").exists()
     assert ccgr("embed", tmp_path, "--out", tmp_path / "a.npz").code == 2
     assert ccgr("embed", tmp_path, "--out", tmp_path / "a.npz", "--split=test").code == 0
+
+
+def test_embeddings_of_subjects_that_were_trained_on_say_so_in_every_report(
+    ccgr, walkers, tmp_path
+):
+    train(tiny(steps=1), tmp_path / "all", walkers, filters={"split": "all"})
+    train(tiny(steps=1), tmp_path / "on", walkers, init=tmp_path / "all")
+    for run in ("all", "on"):
+        assert not (tmp_path / run / "scores.json").exists()
+        ccgr("embed", tmp_path / run, "--out", tmp_path / "a.npz", "--split=test")
+        report = load_embeddings(tmp_path / "a.npz").evaluate()
+        assert (report.seen_subjects, report.comparable) == (3, False)
+
+
+@pytest.mark.parametrize("model", ["gaitset", "gaitgl"])
+def test_python_follows_the_stores_record_as_the_command_does(tmp_path, model):
+    keys = [f"{s:04d}/{walk}/L1-000" for s in (1, 2, 601, 602) for walk in ("NM1", "BG")]
+    root = make_store(tmp_path, keys, partition=Partition([], [], keys[4::2]), mini=True)
+    report = train(tiny(model, steps=1), tmp_path / "run", root)
+    assert load_checkpoint(tmp_path / "run").run.recipe.optimizer == "sgd"
+    assert (report.protocol, report.flatten) == ("retrieval", False)
+
+
+def test_options_for_training_never_reach_the_test_set(walkers, tmp_path):
+    splits = set()
+
+    def transform(sample):
+        splits.add(sample["subject"] > 600)
+        return sample
+
+    loader = {"shuffle": True, "transform": transform, "views": "L1-000"}
+    train(tiny(steps=1), tmp_path, walkers, settings=Settings(loader=loader))
+    embed(tmp_path, tmp_path / "plain.npz")
+    saved, plain = (load_embeddings(tmp_path / f"{name}.npz") for name in ("embeddings", "plain"))
+    assert (splits, saved.keys) == ({False}, CCGR(walkers, split="test").table["key"].to_pylist())
+    assert (saved.embeddings == plain.embeddings).all()
+
+
+@pytest.mark.parametrize(
+    ("large", "message"),
+    [
+        (slice(7, 8), "the test set has .* 1 of 128 x 128, such as 0602/BG/L1-000"),
+        (slice(4, 8), "trains on silhouette frames of 64 x 44 .* test set's are 128 x 88"),
+        (slice(0, 1), "the training data has .* 1 of 128 x 128, such as 0001/NM1/L1-000"),
+    ],
+)
+def test_frames_of_another_size_stop_a_run_before_its_first_step(tmp_path, large, message):
+    keys = [f"{s:04d}/{walk}/L1-000" for s in (1, 2, 601, 602) for walk in ("NM1", "BG")]
+    make_store(tmp_path, [key for key in keys if key not in keys[large]])
+    root = make_store(tmp_path, keys[large], side=128)
+    with pytest.raises(DataError, match=message):
+        train(tiny(steps=1), tmp_path / "run", root)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("has_gallery", [True, False])

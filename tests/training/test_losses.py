@@ -3,7 +3,12 @@
 import pytest
 import torch
 
-from ccgr_data.training.losses import contrastive_loss, cross_entropy_loss, triplet_loss
+from ccgr_data.training.losses import (
+    contrastive_loss,
+    cross_entropy_loss,
+    distance_contrastive_loss,
+    triplet_loss,
+)
 
 
 def same_value_and_gradient(ours, plain, given):
@@ -44,6 +49,17 @@ def test_cross_entropy_is_scaled_smoothed_and_averaged_over_parts():
     targets = 0.9 * torch.eye(5)[labels] + 0.1 / 5
     plain = -((16 * logits).log_softmax(1) * targets[:, :, None]).sum(1).mean()
     same_value_and_gradient(cross_entropy_loss(logits, labels, 16), plain, logits)
+
+
+def test_the_contrastive_loss_on_distances_leaves_out_anchors_with_no_positive():
+    points = torch.randn(5, 4, dtype=torch.float64, generator=torch.manual_seed(0)).requires_grad_()
+    labels, unit = torch.tensor([0, 1, 0, 1, 2]), points / points.norm(dim=1, keepdim=True)
+    plain = 0
+    for anchor, positive in ((0, 2), (1, 3), (2, 0), (3, 1)):
+        logits = {i: -(unit[anchor] - unit[i]).norm() / 0.5 for i in range(5) if i != anchor}
+        plain += (torch.stack(list(logits.values())).logsumexp(0) - logits[positive]) / 4
+    ours = distance_contrastive_loss(points, labels, temperature=0.5)
+    same_value_and_gradient(ours, plain, points)
 
 
 def test_contrastive_loss_follows_its_paper():

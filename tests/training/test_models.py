@@ -1,11 +1,15 @@
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
+import ccgr_data
 from ccgr_data import UsageError
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.models.gaitgl import generalised_mean
+from ccgr_data.training.models.gaitgraph2 import branches
 from ccgr_data.training.models.layers import Banded, conv, strip_pool
 from ccgr_data.training.models.timeline import _ROUNDING, Timeline
 from tests import processes
@@ -17,7 +21,10 @@ PUBLISHED = {
     "gaitset": (6_313_536, (256, 62)),
     "gaitpart": (4_841_248, (256, 16)),
     "gaitgl": (20_548_961, (256, 64)),
+    "geinet": (6_413_574, (1024,)),
+    "cstl": (9_154_976, (256, 32)),
     "gaitgraph": (319_530, (128,)),
+    "gaitgraph2": (350_822, (128,)),
 }
 every_model = pytest.mark.parametrize("name", MODELS)
 
@@ -35,7 +42,49 @@ def test_size_and_embedding_shape_are_the_published_ones(name):
     with torch.no_grad():
         output = model(random_clips(name, [3])[0])
     assert output.embeddings.shape == (1, *shape)
-    assert output.logits is None or output.logits.shape == (1, 571, shape[1])
+    assert output.logits is None or output.logits.shape == (1, 571, *shape[1:])
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("geinet", 28_255_494), ("cstl", 17_996_960)])
+def test_models_whose_weights_fix_the_frame_can_be_built_for_128_x_88(name, parameters):
+    assert sum(w.numel() for w in MODELS[name](571, height=128).parameters()) == parameters
+    assert len(MODELS[name](3, 1 / 16, 128)(torch.rand(2, 2, 128, 88)).embeddings) == 2
+
+
+def test_no_file_outside_their_folder_names_a_model():
+    package = Path(ccgr_data.__file__).parent
+    naming = {
+        path.relative_to(package).as_posix()
+        for path in package.rglob("*.py")
+        if re.search("|".join(MODELS), path.read_text("utf-8").lower())
+    }
+    others = {name for name in naming if not name.startswith("training/models/")}
+    assert others == {"cli/train.py", "evaluation/published.py"}
+
+
+def test_gaitgraph2s_branches_follow_their_definition():
+    poses = torch.rand(1, 5, 17, 3, generator=torch.manual_seed(0))
+    joints, motion, bones = branches(poses, torch.tensor([4]))[0].split(5, 2)
+    x, y, confidence = poses[0, :, 9].T  # the left wrist, whose parent is the left elbow
+    nose, (bx, by, _) = poses[0, 1, 0], poses[0, 1, 9] - poses[0, 1, 7]
+    expected = [
+        [x[1], y[1], confidence[1], x[1] - nose[0], y[1] - nose[1]],
+        [x[2] - x[1], y[2] - y[1], 0, confidence[1], y[3] - y[1]],
+        [bx, by, 0, confidence[1], (by / (bx.hypot(by) + 1e-4)).acos()],
+    ]
+    found = torch.stack([joints[1, 9], motion[1, 9], bones[1, 9]])
+    torch.testing.assert_close(found, torch.tensor(expected))
+    assert not motion[2:, :, [0, 1, 4]].any()
+
+
+@torch.no_grad()
+def test_gaitgraph2_tests_on_three_views_of_the_central_frames():
+    model = narrow("gaitgraph2").eval()
+    clips, lengths = random_clips("gaitgraph2", [70, 25])
+    central = torch.stack([clips[0, 5:65], clips[1, :25].repeat(3, 1, 1)[:60]])
+    swapped = central[:, :, [0, 2, 1, 4, 3, 6, 5, 8, 7, 10, 9, 12, 11, 14, 13, 16, 15]]
+    views = [model(view).embeddings for view in (central, central.flip(1), swapped)]
+    torch.testing.assert_close(model.test_embeddings(clips, lengths), torch.cat(views, 1))
 
 
 @every_model
@@ -59,6 +108,7 @@ def test_in_training_padding_reaches_no_statistic_and_no_gradient(name):
     longer = torch.cat([clips, clips], 1)
     longer[torch.arange(14) >= lengths[:, None]] = torch.nan
     for network, given in ((model, clips), (twin, longer)):
+        torch.manual_seed(0)  # for dropout
         sum(part.square().sum() for part in network(given, lengths) if part is not None).backward()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     for weight, other in zip(model.parameters(), twin.parameters(), strict=True):
@@ -77,7 +127,7 @@ def test_the_gpus_filler_frames_change_no_embedding_and_no_gradient(name, monkey
         results.append(
             [embeddings, *torch.autograd.grad(embeddings.sum(), next(model.parameters()))]
         )
-    assert len(Timeline(lengths, clips.device).stack(clips[:, None])) == 32
+    assert len(Timeline(lengths, clips.device, 7).stack(clips[:, None])) == 32
     torch.testing.assert_close(*results)
 
 
@@ -97,12 +147,12 @@ def test_only_the_temporal_models_notice_the_order_of_frames(name):
     clips, _ = random_clips(name, [9])
     forwards, backwards = model(clips).embeddings, model(clips.flip(1)).embeddings
     same = (forwards - backwards).norm() < 1e-6 * forwards.norm()
-    assert same == (name in ("gaitbase", "gaitset"))
+    assert same == (name in ("gaitbase", "gaitset", "geinet"))
 
 
 def test_pooling_over_time_has_the_values_and_gradients_of_pooling_each_clip():
     lengths = [4, 1, 3]
-    timeline = Timeline(torch.tensor(lengths), torch.device("cpu"))
+    timeline = Timeline(torch.tensor(lengths), torch.device("cpu"), 4)
     frames = torch.randn(8, 5, 2, generator=torch.manual_seed(0), requires_grad=True)
     for ours, plain in ((timeline.max, torch.amax), (timeline.mean, torch.mean)):
         results = ours(frames), torch.stack([plain(clip, 0) for clip in frames.split(lengths)])
@@ -134,7 +184,7 @@ def test_bands_do_not_see_each_other():
     assert result[:, :, :2].any() and not result[:, :, 2:].any()
 
 
-@pytest.mark.parametrize("name", ["gaitbase", "gaitgraph"])
+@pytest.mark.parametrize("name", ["gaitbase", "geinet", "cstl", "gaitgraph", "gaitgraph2"])
 def test_frames_of_the_wrong_shape_are_refused(name):
     with pytest.raises(UsageError, match=r"got \(1, 4, 50, 30\)"):
         narrow(name)(torch.zeros(1, 4, 50, 30))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ccgr_data.training.trainer import build_model
+from ccgr_data.training.weights import build_model
 from tests.training.helpers import tiny
 
 # Signed sums of the embeddings and the logits: in evaluation mode, then in training mode.

@@ -7,6 +7,7 @@ from ccgr_data.training.recipes import Recipe
 SGD = ("sgd", 0.1, 5e-4, 240_000, (100_000, 140_000, 170_000))
 MINI_SGD = ("sgd", 0.1, 5e-4, 80_000, (30_000, 55_000, 65_000))
 ADAM = ("adam", 1e-4, 0, 320_000, (200_000,))
+MINI_ADAM = ("adam", 1e-4, 0, 80_000, (50_000,))
 
 
 @pytest.mark.parametrize(
@@ -15,8 +16,10 @@ ADAM = ("adam", 1e-4, 0, 320_000, (200_000,))
         ("GaitBase", ((20, 40), False, 0), SGD, MINI_SGD),
         ("DeepGaitV2", ((30, 30), True, 4), SGD, MINI_SGD),
         ("GaitSet", ((30, 30), False, 0), ADAM, MINI_SGD),
-        ("GaitPart", ((30, 30), True, 10), ADAM, ADAM),
-        ("GaitGL", ((30, 30), True, 0), ADAM, ADAM),
+        ("GaitPart", ((30, 30), True, 10), ADAM, MINI_SGD),
+        ("GaitGL", ((30, 30), True, 0), ADAM, MINI_SGD),
+        ("GEINet", ((30, 30), False, 0), ADAM, MINI_ADAM),
+        ("CSTL", ((30, 30), True, 0), ADAM, MINI_ADAM),
     ],
 )
 def test_defaults_are_the_authors(model, clip, full, mini):
@@ -26,6 +29,13 @@ def test_defaults_are_the_authors(model, clip, full, mini):
         assert (recipe.optimizer, recipe.rate, recipe.decay, recipe.steps, recipe.drops) == expected
         assert recipe.batch == (8, 16)
         assert recipe.augment == (is_mini and model in ("GaitBase", "DeepGaitV2"))
+
+
+def test_a_model_of_ones_own_gets_ordered_frames_and_unscaled_logits():
+    own, like = Recipe.paper(torch.nn.Linear), Recipe.paper(torch.nn.Linear, like="gaitpart")
+    assert (own.ordered, own.optimizer, own.logit_scale) == (True, "sgd", 1)
+    assert (own.steps, own.for_store(mini=True).steps) == (240_000, 80_000)
+    assert (like.slack, like.optimizer, like.logit_scale) == (10, "adam", 1)
 
 
 def test_dependent_values_follow_a_change_unless_given():
@@ -58,9 +68,14 @@ def test_one_cycle_follows_torchs():
     ("changes", "message"),
     [
         ({"model": "gaitbse"}, "Choose from: gaitbase"),
-        ({"modality": "pose"}, "got gaitbase with pose"),
+        ({"modality": "pose"}, "gaitbase takes silhouette or parsing; got pose"),
         ({"model": "gaitgraph", "modality": "parsing"}, "gaitgraph takes pose"),
-        ({"modality": "rgb"}, "modality: .*got 'rgb'"),
+        ({"modality": "rgb"}, "got rgb"),
+        ({"modality": ["sil", "par"]}, "got silhouette,parsing"),
+        ({"model": torch.nn.Linear(1, 1)}, "Give the class Linear and not an instance"),
+        ({"model": dict}, "an nn.Module class"),
+        ({"like": "mine"}, "Unknown model for like"),
+        ({"model_args": {"layer": torch.nn.ReLU()}}, "numbers, text and lists"),
         ({"frames": (40, 20)}, "fewest to most"),
         ({"batch": (1, 16)}, "batch: .*2; got 1"),
         ({"steps": 0}, "steps: .*got 0"),

@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 from pathlib import Path
 
@@ -7,7 +9,7 @@ from filelock import FileLock
 
 from ccgr_data import DataError, UsageError
 from ccgr_data.training import Settings, Trainer, load_model, read_log, train
-from ccgr_data.training.runs import load_checkpoint
+from ccgr_data.training.checkpoints import load_checkpoint
 from tests.training.helpers import TINY, make_store, tiny
 
 # Written by the first release, after one step on noise. Never regenerate it.
@@ -98,7 +100,7 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(ccgr, walkers, finished, d
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"format": 2, "run": {}}, "has format 2.*Upgrade"),
+        ({"format": 3, "run": {}}, "has format 3.*Upgrade"),
         ({"model": {}}, "no checkpoint of `ccgr train`"),
         ({"format": 1, "run": Path("an object")}, "no checkpoint of `ccgr train`"),
     ],
@@ -107,3 +109,16 @@ def test_other_torch_files_are_refused(tmp_path, contents, message):
     torch.save(contents, tmp_path / "other.pt")
     with pytest.raises(DataError, match=message):
         load_model(tmp_path / "other.pt")
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(ccgr, walkers, tmp_path, monkeypatch):
+    def fsync(descriptor, real=os.fsync):
+        if read_log(tmp_path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    result = ccgr("train", walkers, *TINY, "--steps=2", "--out", tmp_path)
+    assert result.code == 1
+    assert "checkpoint.pt: No space left on device. What was saved before is whole" in result.err
+    assert load_checkpoint(tmp_path).state["step"] == 0

@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 
 from ccgr_data import UsageError
-from ccgr_data.training.trainer import Trainer, build_model
+from ccgr_data.training.trainer import Trainer
+from ccgr_data.training.weights import build_model
 from tests import processes
 from tests.training import two_ranks
 from tests.training.helpers import random_batch, tiny
@@ -50,3 +53,24 @@ def test_missing_joints_leave_the_loss_finite():
     batch = random_batch(recipe, [4] * 4)
     batch["pose"][0, 1] = torch.nan
     assert Trainer(recipe, 2, CPU).step(batch)["loss"].isfinite()
+
+
+def test_a_uint8_batch_trains_as_the_floats_do():
+    batch = random_batch(tiny(), [4, 2, 3, 4])
+    stored = (batch["silhouette"] * 255).byte()
+    first, second = (
+        Trainer(tiny(), 2, "cpu").step(batch | {"silhouette": clips})
+        for clips in (stored, stored / 255)
+    )
+    assert first == second
+
+
+def test_training_goes_on_where_compiling_fails(monkeypatch, capsys):
+    def no_compiler(graph, inputs):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
+    recipe = tiny("geinet")
+    batch = random_batch(recipe, [4] * 4)
+    assert Trainer(recipe, 2, CPU, compiled=True).step(batch) == Trainer(recipe, 2, CPU).step(batch)
+    assert "Compiling failed" in capsys.readouterr().err

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ccgr_data.training.devices import send
-from ccgr_data.training.models.base import GaitModel, Output
-from ccgr_data.training.models.layers import Banded, PartLinear, conv, leaky
-from ccgr_data.training.models.timeline import Timeline
+from ccgr_data.training.models.base import GaitModel
+from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, MINI_SGD, Declaration, Output
+from ccgr_data.training.models.layers import Banded, PartLinear, batch_norm, conv, leaky
+from ccgr_data.training.models.renaming import renamed
+from ccgr_data.training.models.timeline import Timeline, take_frames
 
 _PARTS = 64
 _STRIDE = 3
@@ -39,6 +40,14 @@ class _GlobalLocal(nn.Module):
 class GaitGL(GaitModel):
     """3-D convolutions on the whole body and on its halves, pooled into 64 rows."""
 
+    declaration = Declaration(
+        modalities=GREY_IMAGES,
+        handles_padding=True,
+        recipe={**ADAM, "logit_scale": 1.0},
+        mini_recipe=MINI_SGD,
+        flatten_on_full=True,
+    )
+
     def __init__(self, classes: int, width: float = 1.0) -> None:
         super().__init__(width)
         channels = self.scaled(32, 64, 64, 128, 128, 256, 256)
@@ -50,14 +59,14 @@ class GaitGL(GaitModel):
             for number, pair in enumerate(pairwise(channels))
         )
         self.exponent = nn.Parameter(torch.tensor([6.5]))
-        self.head = nn.Sequential(PartLinear(_PARTS, last, last), nn.BatchNorm1d(last))
+        self.head = nn.Sequential(PartLinear(_PARTS, last, last), batch_norm(last, 1))
         self.classifier = PartLinear(_PARTS, last, classes)
 
     def arrange(self, clips: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         if lengths.min() < _STRIDE:  # repeat short clips whole until they fill one stride
             repeated = lengths * -(-_STRIDE // lengths)
-            times = send(torch.arange(int(repeated.max())) % lengths[:, None], clips.device)
-            clips, lengths = clips.take_along_dim(times[:, :, None, None], 1), repeated
+            times = torch.arange(int(repeated.max())) % lengths[:, None]
+            clips, lengths = take_frames(clips, times), repeated
         return super().arrange(clips, lengths)
 
     def encode(self, frames: Tensor, timeline: Timeline) -> Output:
@@ -73,3 +82,19 @@ class GaitGL(GaitModel):
         rows = timeline.max(frames).float().unflatten(2, (_PARTS, -1)).flatten(3)
         embeddings = self.head(generalised_mean(rows, self.exponent))
         return Output(embeddings, self.classifier(embeddings))
+
+    def opengait_weights(self) -> dict[str, Tensor]:
+        rules = {
+            "stem.0.0": "conv3d.0.conv3d",
+            "stem.1.0": "conv3d.2.conv3d",
+            "shorten.0": "LTA.0.conv3d",
+            "head.0.weight": "Head0.fc_bin",
+            "head.1": "Bn",
+            "classifier.weight": "Head1.fc_bin",
+            "exponent": "HPP.p",
+        }
+        names = (f"GLConv{pair}.{place}" for pair in ("A0", "A1", "B2") for place in (0, 1))
+        for number, name in enumerate(names):
+            rules[f"layers.{number}.whole.0"] = f"{name}.global_conv3d.conv3d"
+            rules[f"layers.{number}.halves.0.layer"] = f"{name}.local_conv3d.conv3d"
+        return renamed(self, rules)

@@ -6,9 +6,10 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ccgr_data.training.models.base import GaitModel, Output
-from ccgr_data.training.models.gaitset import stage
-from ccgr_data.training.models.layers import Banded, PartLinear, conv, leaky, strip_pool
+from ccgr_data.training.models.base import GaitModel
+from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, MINI_SGD, Declaration, Output
+from ccgr_data.training.models.layers import Banded, PartLinear, conv, leaky, stage, strip_pool
+from ccgr_data.training.models.renaming import renamed
 from ccgr_data.training.models.timeline import Timeline
 
 _PARTS = 16
@@ -36,6 +37,13 @@ class _MicroMotion(nn.Module):
 class GaitPart(GaitModel):
     """Convolutions on horizontal bands, then short-range motion for each of 16 parts."""
 
+    declaration = Declaration(
+        modalities=GREY_IMAGES,
+        handles_padding=True,
+        recipe={**ADAM, "slack": 10},
+        mini_recipe=MINI_SGD,
+    )
+
     def __init__(self, classes: int, width: float = 1.0) -> None:
         super().__init__(width)
         channels = self.scaled(32, 64, 128, 128, 256, 256)
@@ -53,3 +61,19 @@ class GaitPart(GaitModel):
         parts = strip_pool(self.backbone(frames), _PARTS).transpose(1, 2).flatten(1)
         motion = timeline.max(self.short(parts, timeline) + self.long(parts, timeline))
         return Output(self.head(motion.unflatten(1, (_PARTS, -1)).transpose(1, 2)))
+
+    def opengait_weights(self) -> dict[str, Tensor]:
+        layers = {"0.0": 0, "0.2": 2, "1.0": 5, "1.2": 7}
+        layers |= {f"2.layer.{number}": 10 + number for number in (0, 2, 4, 6)}
+        rules: dict[str, str | list[str]] = {
+            f"backbone.{ours}": f"Backbone.forward_block.feature.{number}.conv"
+            for ours, number in layers.items()
+        }
+        rules["head.weight"] = "Head.fc_bin"
+        # They have a layer for each part where we have one grouped convolution.
+        for ours, theirs in (("short", "conv1d3x1"), ("long", "conv1d3x3")):
+            for layer, number in (("squeeze", 0), ("expand", 2)):
+                rules[f"{ours}.{layer}"] = [
+                    f"TFA.pooling_func.{theirs}.{part}.{number}.conv" for part in range(_PARTS)
+                ]
+        return renamed(self, rules)

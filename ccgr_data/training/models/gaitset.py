@@ -3,21 +3,25 @@
 import torch
 from torch import Tensor, nn
 
-from ccgr_data.training.models.base import GaitModel, Output
-from ccgr_data.training.models.layers import PartLinear, conv, leaky, strip_pool
+from ccgr_data.training.models.base import GaitModel
+from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, MINI_SGD, Declaration, Output
+from ccgr_data.training.models.layers import PartLinear, stage, strip_pool
+from ccgr_data.training.models.renaming import renamed
 from ccgr_data.training.models.timeline import Timeline
 
 _PYRAMID = (16, 8, 4, 2, 1)
 
 
-def stage(inputs: int, outputs: int, *, first_size: int = 3, pool: bool = True) -> nn.Sequential:
-    """Two convolutions, then 2 x 2 max pooling."""
-    layers = leaky(conv(inputs, outputs, first_size, first_size), conv(outputs, outputs, 3, 3))
-    return layers.append(nn.MaxPool2d(2)) if pool else layers
-
-
 class GaitSet(GaitModel):
     """Treats a clip as a set of frames, with a second branch on their running maximum."""
+
+    declaration = Declaration(
+        modalities=GREY_IMAGES,
+        handles_padding=True,
+        recipe={**ADAM, "ordered": False},
+        mini_recipe=MINI_SGD,
+        flatten_on_full=True,
+    )
 
     def __init__(self, classes: int, width: float = 1.0) -> None:
         super().__init__(width)
@@ -38,3 +42,14 @@ class GaitSet(GaitModel):
             whole = set_stage(whole) + pooled
         parts = torch.cat([strip_pool(pooled, *_PYRAMID), strip_pool(whole, *_PYRAMID)], 2)
         return Output(self.head(parts))
+
+    def opengait_weights(self) -> dict[str, Tensor]:
+        stages = {
+            "stem": "set_block1.forward_block",
+            "frame_stages.0": "set_block2.forward_block",
+            "frame_stages.1": "set_block3.forward_block",
+            "set_stages.0": "gl_block2",
+            "set_stages.1": "gl_block3",
+        }
+        rules = {f"{ours}.{n}": f"{name}.{n}.conv" for ours, name in stages.items() for n in (0, 2)}
+        return renamed(self, rules | {"head.weight": "Head.fc_bin"})

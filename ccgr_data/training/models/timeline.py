@@ -7,8 +7,15 @@ from torch import Tensor
 
 from ccgr_data.training.devices import send
 
-# cuDNN plans its kernels anew for each size of stack, so on a GPU sizes are rounded up to this.
-_ROUNDING = {"cuda": 64}
+# cuDNN plans and torch compiles anew for each shape. So on a GPU, the frames in a stack and in a
+# padded clip are rounded up to multiples of these.
+_ROUNDING = {"cuda": 128}
+LENGTH_ROUNDING = {"cuda": 8}
+
+
+def take_frames(clips: Tensor, times: Tensor) -> Tensor:
+    """Frames `times[i]` of each clip `clips[i]`. `times` is on the CPU."""
+    return clips.take_along_dim(_align(send(times, clips.device), clips.ndim), 1)
 
 
 class Timeline:
@@ -22,11 +29,13 @@ class Timeline:
     so for clips of one length `stack` and `pad` are views.
     """
 
-    def __init__(self, lengths: Tensor, device: torch.device) -> None:
+    def __init__(self, lengths: Tensor, device: torch.device, room: int) -> None:
+        """`room` is the number of frames in each padded clip, real or not."""
         self.lengths = lengths
         self.device = device
         self.count = len(lengths)
-        self.longest = int(lengths.max())
+        longest = int(lengths.max())
+        self.longest = min(room, longest + -longest % LENGTH_ROUNDING.get(device.type, 1))
         self.ragged = int(lengths.min()) < self.longest
         if not self.ragged:
             return
@@ -65,14 +74,23 @@ class Timeline:
     @torch.compiler.disable  # type: ignore[untyped-decorator,misc]
     def strided(self, stride: int, *, partial: bool) -> "Timeline":
         """The timeline after a stride in time. `partial`: a last, short window gives a frame."""
-        return Timeline((self.lengths + partial * (stride - 1)) // stride, self.device)
+        extra = partial * (stride - 1)
+        return Timeline(
+            (self.lengths + extra) // stride, self.device, (self.longest + extra) // stride
+        )
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Each clip's value `(N, C, ...)`, repeated at each of its frames."""
+        return self.stack(values.unsqueeze(2).expand(-1, -1, self.longest, *values.shape[2:]))
 
     def max(self, frames: Tensor) -> Tensor:
         """Each clip's maximum over time, `(N, C, ...)`."""
         if not self.ragged:
             return self.pad(frames).movedim(1, -1).max(1).values.movedim(-1, 1)
-        # Finding the winners first keeps the padded copy out of the backward pass.
         frames = frames.movedim(1, -1)
+        if not frames.requires_grad:
+            return frames[self._rows].amax(1).movedim(-1, 1)
+        # Finding the winners first keeps the padded copy out of the backward pass.
         winners = frames.detach()[self._rows].max(1).indices
         return frames.gather(0, winners + _align(self._rows[:, 0], frames.ndim)).movedim(-1, 1)
 

@@ -1,0 +1,60 @@
+"""What a model tells the trainer about itself. Baselines and users' models say it the same way.
+
+Any `nn.Module` whose `forward(clips, lengths)` returns embeddings will do. It may also have:
+
+    declaration = Declaration(...)
+    def training_losses(self, output, labels, recipe): ...   # a loss, or a dict of them
+    def augment(self, clips, lengths, draws): ...            # one or more views of the batch
+    def test_embeddings(self, clips, lengths): ...           # if testing differs from `forward`
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+Values = Mapping[str, object]
+
+#: The authors' schedules, as values of a `Recipe`. Those of SGD are the recipe's defaults.
+ADAM: Values = {"optimizer": "adam", "steps": 320_000, "drops": (200_000,)}
+MINI_SGD: Values = {"optimizer": "sgd", "steps": 80_000, "drops": (30_000, 55_000, 65_000)}
+
+GREY_IMAGES = ("silhouette", "parsing")
+
+
+class Output(NamedTuple):
+    embeddings: Tensor  #: (N, channels, parts), or (N, channels)
+    logits: Tensor | None = None  #: (N, classes, parts) or (N, classes), if there is a classifier
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """A model's inputs, recipes and scoring. The defaults are safe for any network."""
+
+    #: The modalities of which it takes one, by default the first. Empty: any, one or several.
+    modalities: tuple[str, ...] = ()
+    #: Whether poses come as they are stored, and not through `transforms.normalize_pose`.
+    raw_pose: bool = False
+    #: Whether frames past a clip's length have no effect. If not, the model never sees any.
+    handles_padding: bool = False
+    #: Whether a GPU runs it in float16 by default.
+    half_precision: bool = True
+    #: The values in which its recipe differs from the defaults of `Recipe`.
+    recipe: Values = field(default_factory=dict)
+    #: Further changes on CCGR-Mini.
+    mini_recipe: Values = field(default_factory=dict)
+    #: Test sequences are cut at this many frames. None: they are whole.
+    longest: int | None = None
+    metric: Literal["euclidean", "cosine"] = "euclidean"
+    #: Whether its parts are joined into one vector for scoring on the full set. On Mini, never.
+    flatten_on_full: bool = False
+
+
+def declaration_of(model: nn.Module | type[nn.Module]) -> Declaration:
+    return getattr(model, "declaration", None) or Declaration()
+
+
+def method_of(model: nn.Module, name: str) -> Callable[..., Any] | None:
+    """One of the optional methods. A layer that happens to have its name is not taken for it."""
+    return getattr(model, name) if hasattr(type(model), name) else None
