@@ -1,7 +1,8 @@
 """What the dataset and both batch streams share: passes that can be saved and resumed."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number
+from ccgr_data.loading.callers import called_by_lightning
 from ccgr_data.loading.passes import Cursor, Passes
 from ccgr_data.loading.sampling import Sampling, Settings
 
@@ -46,6 +48,8 @@ class Resumable(IterableDataset[Item]):
                 "DataLoader workers are reading this, and only they know how far. Use torchdata's "
                 "StatefulDataLoader and save its state_dict() instead."
             )
+        if cursor and called_by_lightning():
+            cursor = self._trained_on_by_lightning(cursor)
         if cursor is None or cursor.finished:
             cursor = self._passes.upcoming()
         place = {"epoch": cursor.epoch, "position": cursor.position}
@@ -70,6 +74,12 @@ class Resumable(IterableDataset[Item]):
         self._cursor = None
         if not get_worker_info():  # in a worker, the iterator's own state follows
             self._passes.resume(epoch, position)
+
+    def _trained_on_by_lightning(self, cursor: Cursor) -> Cursor:
+        """It stops at a stream's length without asking for the end, or else reads one ahead."""
+        if isinstance(self, Sized):
+            return replace(cursor, finished=cursor.position >= self._sampling.length())
+        return replace(cursor, position=max(cursor.start, cursor.position - 1))
 
     @abstractmethod
     def _settings(self) -> Settings:

@@ -6,11 +6,11 @@ from functools import cached_property
 from torch.utils.data import get_worker_info
 
 from ccgr_data._runtime.cores import cores
-from ccgr_data._runtime.private import called_by_accelerate
 from ccgr_data._runtime.ranks import Rank, current_rank
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number
+from ccgr_data.loading.callers import called_by_accelerate
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.order import Numbers, Purpose, pass_length, pass_order
 from ccgr_data.loading.subset import Subset
