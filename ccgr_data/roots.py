@@ -7,30 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from platformdirs import user_data_path
 
 from ccgr_data._runtime.progress import stderr
-from ccgr_data.errors import UsageError
 from ccgr_data.store import Cache, Location, Store
 from ccgr_data.store.cache import cache_home
 from ccgr_data.store.manifest import MANIFEST
+from ccgr_data.store.urls import DEMO, Root, root_url
 
-DEMO = "demo://"
-
-Root = str | os.PathLike[str] | None
+__all__ = ["DEMO", "Root", "locate", "open_store"]
 
 
-def locate(
-    root: Root, storage_options: Mapping[str, Any] | None = None, *, writing: bool = False
-) -> Location:
-    """None means `$CCGR_ROOT`, then the user's data folder. `demo://` is made on first use."""
-    if root is None:
-        root = os.environ.get("CCGR_ROOT") or user_data_path("ccgr-data", appauthor=False) / "store"
-    if os.fspath(root) not in (DEMO, "demo:"):  # the second is what Path() makes of the first
-        return Location(root, storage_options)
-    if writing:
-        raise UsageError(f"{DEMO} is read-only. Name another root with --to.")
-    return Location(_demo_store(), name=DEMO)
+def locate(root: Root, storage_options: Mapping[str, Any] | None = None) -> Location:
+    """Where to read from. `demo://` is made on first use."""
+    if (url := root_url(root)) == DEMO:
+        return Location(_demo_store(), name=DEMO)
+    return Location(url, storage_options)
 
 
 def open_store(
@@ -45,7 +36,7 @@ def open_store(
 
 def _demo_store() -> Path:
     from ccgr_data import synthetic
-    from ccgr_data.ingest import ingest, read_demographics
+    from ccgr_data.ingest import ingest
 
     folder = cache_home() / f"demo-{synthetic.VERSION}"
     if not (folder / MANIFEST).exists():
@@ -57,9 +48,7 @@ def _demo_store() -> Path:
                 shutil.rmtree(tree, ignore_errors=True)  # what a killed attempt left
                 try:
                     synthetic.write_tree(tree)
-                    ingest(
-                        [tree], Location(folder), people=read_demographics(tree / "subjects.csv")
-                    )
+                    ingest([tree], folder, people=tree / "subjects.csv")
                 finally:
                     shutil.rmtree(tree, ignore_errors=True)
     return folder

@@ -1,9 +1,10 @@
 """Checking a whole store. `python -m ccgr_data.verify` is `ccgr verify`."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -12,14 +13,20 @@ import numpy as np
 from ccgr_data import catalog
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
+from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES
 from ccgr_data.catalog.names import Record
 from ccgr_data.errors import DataError
+from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store import Store
 from ccgr_data.store.audit import Audit, Fault, audit_shard, prepare_worker
+from ccgr_data.store.frame_shapes import format_shape
 from ccgr_data.store.index import Rows, rows_of
+from ccgr_data.store.location import ForbiddenError
 from ccgr_data.store.manifest import Contents, Gap
+
+_MOST_WORKERS = 61  # that a process pool takes on Windows
 
 
 class Coverage(Record):
@@ -33,12 +40,14 @@ class Coverage(Record):
     # None in a quick check.
     one_frame: int | None = None
     with_nan: int | None = None
+    frame_sizes: dict[str, int] | None = None  #: sequences by size, such as "64x64"
 
 
 class Verification(Record):
     root: str
     synthetic: bool
     quick: bool
+    passed_over: list[str]  #: modalities that this release cannot read, and so has not checked
     coverage: dict[str, Coverage]
     unequal_lengths: int | None  #: sequences whose modalities differ in length
     gaps: tuple[Gap, ...]
@@ -54,36 +63,35 @@ def verify(
 ) -> Verification:
     """Check manifest, index and shards against each other, on one process a core.
 
+        result = verify("s3://lab/ccgr")
+        result.ok, result.faults, result.coverage["silhouette"].frame_sizes
+
     `quick` checks only that every file is there and has the right size. With no store, this raises.
     """
     store = open_store(root, storage_options, cache=False)
     faults, coverage, indexes = [], {}, {}
     for modality, contents in store.manifest.modalities.items():
-        files = (contents.index, *contents.shards)
-        if store.location.is_s3:  # one listing instead of a request for each file
-            sizes = store.location.sizes(modality)
-        else:  # not every filesystem can list
-            sizes = {f.path: n for f in files if (n := store.location.size(f.path)) is not None}
-        for file in files:
+        sizes = _sizes(store, modality)
+        for file in (contents.index, *contents.shards):
             if (size := sizes.get(file.path)) != file.size:
                 cause = "is missing" if size is None else f"has {size:,} of {file.size:,} bytes"
                 faults.append(Fault(file.path, None, cause))
-        details = {}
-        if not quick and contents.index.path in sizes:
-            try:
-                indexes[modality] = rows = store.rows(modality)
-            except DataError as error:
-                faults.append(Fault(contents.index.path, None, str(error)))
-            else:
-                audits = list(_audit(store, modality, rows, sizes))
-                faults += [fault for audit in audits for fault in audit.faults]
-                details["one_frame"] = int(np.count_nonzero(rows["frames"] == 1))
-                details["with_nan"] = sum(audit.with_nan for audit in audits)
-        coverage[modality] = _coverage(contents, **details)
+        coverage[modality] = _coverage(contents)
+        if quick or contents.index.path not in sizes:
+            continue
+        try:
+            indexes[modality] = rows = store.rows(modality)
+        except DataError as error:
+            faults.append(Fault(contents.index.path, None, str(error)))
+            continue
+        audits = list(_audit(store, modality, rows, sizes))
+        faults += [fault for audit in audits for fault in audit.faults]
+        coverage[modality] = _with_details(coverage[modality], rows, audits)
     return Verification(
         root=str(store.location),
         synthetic=store.synthetic,
         quick=quick,
+        passed_over=list(store.manifest.unknown),
         coverage=coverage,
         unequal_lengths=_count_unequal(list(indexes.values())) if indexes else None,
         gaps=store.manifest.gaps,
@@ -91,12 +99,32 @@ def verify(
     )
 
 
+def _sizes(store: Store, modality: str) -> dict[str, int]:
+    """The sizes of those of a modality's files that can be read."""
+    location, contents = store.location, store.contents(modality)
+    if location.is_s3:  # one listing instead of a request for each file, where that is allowed
+        with suppress(ForbiddenError):
+            return location.sizes(modality)
+
+    def size(name: str) -> int | None:
+        try:
+            return location.size(name)
+        except ForbiddenError:
+            if location.is_s3:  # how it says "missing" to those who may not list
+                return None
+            raise
+
+    names = [file.path for file in (contents.index, *contents.shards)]
+    sizes = read_ahead(size, names, 16, 16) if location.is_s3 else map(size, names)
+    return {name: found for name, found in zip(names, sizes, strict=True) if found is not None}
+
+
 def _audit(store: Store, modality: str, rows: Rows, sizes: dict[str, int]) -> Iterator[Audit]:
     # Processes, because webdataset's reader is pure Python.
     shards = [shard for shard in store.contents(modality).shards if sizes.get(shard.path)]
     own_rows = [rows_of(rows, shard.subject) for shard in shards]
     with ExitStack() as stack:
-        pool = ProcessPoolExecutor(cores(), initializer=prepare_worker)
+        pool = ProcessPoolExecutor(min(cores(), _MOST_WORKERS), initializer=prepare_worker)
         stack.callback(pool.shutdown, cancel_futures=True)
         check = partial(audit_shard, store.location, modality, store.codec(modality))
         audits = pool.map(check, shards, own_rows)  # forks before the bar's thread starts
@@ -106,7 +134,9 @@ def _audit(store: Store, modality: str, rows: Rows, sizes: dict[str, int]) -> It
             yield audit
 
 
-def _coverage(contents: Contents, **details: int) -> Coverage:
+def _coverage(
+    contents: Contents,
+) -> Coverage:
     subjects = {shard.subject for shard in contents.shards}
     percent = 100 * contents.sequences
     return Coverage(
@@ -115,8 +145,19 @@ def _coverage(contents: Contents, **details: int) -> Coverage:
         percent_of_grid=percent / (len(catalog.SUBJECTS) * CELLS),
         percent_of_published={name: percent / n for name, n in PUBLISHED_SEQUENCES.items()},
         subjects_not_in_catalog=sorted(subjects - {subject.id for subject in catalog.SUBJECTS}),
-        **details,
     )
+
+
+def _with_details(coverage: Coverage, rows: Rows, audits: list[Audit]) -> Coverage:
+    shapes = Counter[Shape]()
+    for audit in audits:
+        shapes.update(audit.frame_shapes)
+    details = {
+        "one_frame": int(np.count_nonzero(rows["frames"] == 1)),
+        "with_nan": sum(audit.with_nan for audit in audits),
+        "frame_sizes": {format_shape(shape): count for shape, count in shapes.most_common()},
+    }
+    return coverage.model_copy(update=details)
 
 
 def _count_unequal(indexes: list[Rows]) -> int:

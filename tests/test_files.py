@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from ccgr_data._runtime.files import atomic_write
 
 
@@ -18,3 +20,19 @@ def test_a_tilde_that_the_shell_left_means_the_home_folder(ccgr, root, tmp_path,
     for command in ("show", "info"):
         assert ccgr(command, root, f"--out=~/{command}.png").code == 0
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["home", "info.png", "show.png"]
+
+
+def test_a_file_that_windows_holds_open_is_waited_for(tmp_path, monkeypatch):
+    refusal = PermissionError(13, "Access is denied")
+    refusal.winerror = 5
+    refusals, replace = [refusal, refusal], Path.replace
+
+    def as_windows_does(new, old):
+        if refusals:
+            raise refusals.pop()
+        return replace(new, old)
+
+    monkeypatch.setattr(Path, "replace", as_windows_does)
+    with atomic_write(tmp_path / "a") as file:
+        file.write(b"new")
+    assert ((tmp_path / "a").read_bytes(), refusals) == (b"new", [])

@@ -2,12 +2,17 @@
 
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 AnyPath = str | os.PathLike[str]
+
+# Windows gives "access denied" or "sharing violation" for replacing a file that is open elsewhere.
+_OPEN_ELSEWHERE = (5, 32)
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2, 4, 8)
 
 
 def user_path(given: AnyPath) -> Path:
@@ -28,9 +33,23 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        scratch.replace(path)
+        replace_file(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def replace_file(new: Path, old: Path) -> None:
+    """Put `new` in the place of `old`. On Windows, wait a while for its readers to close it."""
+    for pause in _PAUSES:
+        try:
+            new.replace(old)
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _OPEN_ELSEWHERE:
+                raise
+            time.sleep(pause)
+        else:
+            return
+    raise PermissionError(f"Cannot replace {old} while another program has it open. Close that.")
 
 
 def remove_scratch_files(folder: Path, name: str = "*") -> None:

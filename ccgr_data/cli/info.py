@@ -1,3 +1,5 @@
+"""`ccgr info`."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,18 +19,28 @@ def command(
     out: Annotated[
         Path | None, typer.Option(help="Save the coverage picture, as .png or .jpg.")
     ] = None,
+    people: Annotated[
+        Path | None,
+        typer.Option(help="Save subjects by age group and gender (Figure 6), as .png or .pdf."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Count what a store holds, in both splits unless you name one. It reads no shard."""
+    """Count what a store holds, in both splits unless you name one."""
+    from ccgr_data._runtime.figures import figure_path, save_figure
     from ccgr_data.catalog.selection import Selection
     from ccgr_data.modalities import modalities_named
     from ccgr_data.roots import open_store
     from ccgr_data.viewing import canvas, coverage, summary, terminal
+    from ccgr_data.viewing.people import draw_people
 
     selection, modalities = Selection(**filters), modalities_named(modality)
     if out:
         canvas.format_of(out)
+    if people:
+        figure_path(people)
     counts = summary.summarize(open_store(root), selection, modalities)
+    if people:
+        save_figure(draw_people(counts), people)
     if out:
         canvas.save(out, [coverage.draw_coverage(counts)])
     if as_json:

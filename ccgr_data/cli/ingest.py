@@ -23,7 +23,9 @@ def command(
     demographics: Annotated[
         Path | None, typer.Option(help="Subjects' ages and genders: CSV, TSV or XLSX.")
     ] = None,
-    encoding: Annotated[str, typer.Option(help="The subject table's text encoding.")] = "utf-8",
+    encoding: Annotated[
+        str | None, typer.Option(help="The subject table's text encoding. Default: detected.")
+    ] = None,
     codec: Annotated[
         str | None,
         typer.Option(help="For a new store: zstd (the default, smaller) or lz4 (quicker to load)."),
@@ -35,43 +37,55 @@ def command(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Accept faulty files as gaps, and record them.")
     ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Overwrite stored sequences with the sources' own.")
+    ] = False,
+    trust_folders: Annotated[
+        bool, typer.Option("--trust-folders", help="Accept names that contradict their folders.")
+    ] = False,
+    list_ignored: Annotated[
+        bool, typer.Option("--list-ignored", help="Write each ignored file's path to stdout.")
+    ] = False,
+    list_faults: Annotated[
+        bool, typer.Option("--list-faults", help="Write every fault to stdout.")
+    ] = False,
 ) -> None:
     """Convert the download into a store, or add to one. Run it again to carry on."""
-    from rich.filesize import decimal
-
     from ccgr_data._runtime.progress import stderr
     from ccgr_data._runtime.ranks import joined
     from ccgr_data.errors import DataError, UsageError
-    from ccgr_data.ingest import ingest, read_demographics
-    from ccgr_data.roots import locate
-    from ccgr_data.store.partition import read_partition
+    from ccgr_data.ingest import ingest
+    from ccgr_data.ingest.faults import describe_faults
 
     if not (sources or demographics or partition or mini is not None):
-        raise UsageError("Name a SOURCE, or add --demographics or --partition to a store.")
-    root = locate(to, writing=True)
+        raise UsageError(
+            "Name a SOURCE, or give --demographics, --partition, --mini or --full for a store."
+        )
     with joined() as rank:
         report = ingest(
             sources or [],
-            root,
-            people=read_demographics(demographics, encoding) if demographics else None,
-            partition=read_partition(partition) if partition else None,
+            to,
+            people=demographics,
+            encoding=encoding,
+            partition=partition,
             codec=codec,
             mini=mini,
+            replace=replace,
+            trust_folders=trust_folders,
             skip_bad=skip_bad,
+            list_ignored=list_ignored,
             rank=rank,
         )
     if rank.rank != 0:
         return
-    for fault in report.faults:
-        stderr.print(f"{fault.source} {fault.cause}.")
-    stderr.print(
-        f"{root}: {report.changed:,} shards written and {report.unchanged:,} unchanged, from "
-        f"{report.files:,} files ({decimal(report.size)}); {report.ignored:,} other files ignored."
-    )
+    faults = describe_faults(report.faults, in_full=True) if list_faults else []
+    for line in (*report.ignored_files, *faults):
+        typer.echo(line)
+    stderr.print(str(report))
     if report.faults and skip_bad:
         stderr.print(f"Gaps recorded in the manifest: {len(report.faults):,}.")
     elif report.faults:
         raise DataError(
-            f"Faulty files or folders left out: {len(report.faults):,}. Mend them and run the same "
-            "command again, or accept the gaps with --skip-bad."
+            f"Faulty files or folders left out: {len(report.faults):,}; --list-faults names all. "
+            "Mend them and run the same command again, or accept the gaps with --skip-bad."
         )

@@ -28,6 +28,8 @@ def command(
 
 
 def _lines(result: "Verification") -> list[str]:
+    from ccgr_data.store.frame_shapes import describe_sizes
+
     lines = [result.root + " (synthetic)" * result.synthetic]
     for modality, own in result.coverage.items():
         published = ", ".join(f"{p:.1f}% of {name}" for name, p in own.percent_of_published.items())
@@ -36,11 +38,13 @@ def _lines(result: "Verification") -> list[str]:
             f"{own.percent_of_grid:.1f}% of the grid, {published}"
         )
         notes = {
+            "frame sizes": describe_sizes(own.frame_sizes or {}),
             "subjects that the catalog lacks": own.subjects_not_in_catalog,
             "sequences of one frame": own.one_frame,
             "sequences with NaN": own.with_nan,
         }
         lines += [f"  {what}: {found}" for what, found in notes.items() if found]
+    lines += [f"{name}: not checked, as it needs a newer ccgr-data" for name in result.passed_over]
     if result.unequal_lengths:
         lines.append(f"Sequences whose modalities differ in length: {result.unequal_lengths:,}")
     lines += [f"Accepted gap: {gap.source} {gap.cause}" for gap in result.gaps]

@@ -1,6 +1,6 @@
 """From the download, in any of its layouts, to a store."""
 
-from ccgr_data.ingest.demographics import read_demographics
-from ccgr_data.ingest.run import IngestReport, ingest
+from ccgr_data.ingest.report import IngestReport
+from ccgr_data.ingest.run import ingest
 
-__all__ = ["IngestReport", "ingest", "read_demographics"]
+__all__ = ["IngestReport", "ingest"]

@@ -2,30 +2,35 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
-from functools import partial
-from itertools import compress, islice
-from typing import Any
+from itertools import islice
+from typing import TypedDict
 
 import numpy as np
-from filelock import FileLock, Timeout
 
-from ccgr_data._runtime.files import remove_scratch_files
-from ccgr_data._runtime.threads import read_ahead
-from ccgr_data.catalog.keys import parse_key
-from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest.builder import JOURNAL, Outcome, Receipt, read_receipt, shard_path
+from ccgr_data.catalog.keys import Codes, parse_key
+from ccgr_data.catalog.subjects import Person
+from ccgr_data.errors import DataError
+from ccgr_data.ingest.builder import Outcome
+from ccgr_data.ingest.leftovers import packed_codes
+from ccgr_data.ingest.receipts import JOURNAL, IndexedShard, read_receipts, shard_path
 from ccgr_data.modalities import MODALITIES
-from ccgr_data.modalities.base import Shape
 from ccgr_data.store import Location, NoStoreError, Store
-from ccgr_data.store.index import ROW, Rows, encode_index, rows_of
-from ccgr_data.store.manifest import MANIFEST, Contents, Gap, Index, Manifest
-from ccgr_data.store.reader import Reader
+from ccgr_data.store.index import encode_index, rows_of
+from ccgr_data.store.manifest import MANIFEST, Contents, Gap, Index, Manifest, Origin
 
-_PUBLISHED = f"{JOURNAL}/published"
-_STILL_EMPTY = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+PUBLISHED = f"{JOURNAL}/published"
+
+
+class Facts(TypedDict):
+    """The manifest's fields that do not follow from the shards."""
+
+    version: int
+    origin: Origin
+    mini: bool | None
+    people: Mapping[int, Person]
+    gallery: Sequence[str]
 
 
 def existing_store(location: Location) -> Store | None:
@@ -35,123 +40,82 @@ def existing_store(location: Location) -> Store | None:
         return None
 
 
-@contextmanager
-def claimed(location: Location) -> Iterator[None]:
-    """Take a root that is empty, a store or an unfinished store, and refuse any other."""
-    if location.folder and location.folder.is_file():
-        raise UsageError(f"{location} is a file. Choose a new or empty folder.")
-    present = location.sizes("").keys() - _STILL_EMPTY
-    if MANIFEST not in present and present & {*MODALITIES} and location.size(_PUBLISHED):
-        raise DataError(
-            f"{location} has lost its {MANIFEST}, and ingest would overwrite its shards. "
-            "Put the manifest back, or choose a new folder."
-        )
-    if present and JOURNAL not in present and not existing_store(location):
-        raise UsageError(
-            f"{location} is not a store and is not empty (it has {min(present)!r}). "
-            "Choose a new or empty folder."
-        )
-    with ExitStack() as stack:
-        if location.folder:
-            (location.folder / JOURNAL).mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(FileLock(location.folder / JOURNAL / "lock", timeout=0))
-            except Timeout:
-                raise UsageError(f"Another ingest is writing to {location}.") from None
-            remove_scratch_files(location.folder)
-        elif JOURNAL not in present:
-            location.write(f"{JOURNAL}/started", b"ccgr ingest keeps its receipts here.\n")
-        if store := existing_store(location):
-            _settle(location, store.manifest)  # the last run may have been killed in the middle
-            _restore_indexes(store)
-        yield
-
-
 def commit(
-    location: Location, outcomes: Sequence[Outcome], gaps: Sequence[Gap], **fields: Any
+    location: Location, outcomes: Sequence[Outcome], gaps: Sequence[Gap], codec: str, facts: Facts
 ) -> None:
-    """Publish the changed shards, with new values for other `fields` of the manifest."""
+    """Publish the changed shards, the facts and any new gaps."""
     store = existing_store(location)
     old = store.manifest if store else None
     modalities = dict(old.modalities) if old else {}
-    recorded = {(gap.source, gap.modality): gap for gap in (old.gaps if old else ())}
+    old_gaps = list(old.gaps) if old else []
     for modality in MODALITIES:
-        if changed := [o.subject for o in outcomes if o.changed and o.modality == modality]:
-            modalities[modality], rows = _merge(
-                location, store, modality, changed, fields["version"]
-            )
-            own = {name: gap.key for name, gap in recorded.items() if gap.modality == modality}
-            filled = np.isin([parse_key(key) if key else 0 for key in own.values()], rows["code"])
-            for mended in compress(own, filled):
-                del recorded[mended]
+        changed = [o.subject for o in outcomes if o.changed and o.modality == modality]
+        if not changed:
+            continue
+        shards = stored_shards(store, modality) if store and modality in modalities else {}
+        for receipt in read_receipts(location, modality, changed):
+            if receipt is None:
+                raise DataError(
+                    f"A new shard is not in {location}. Do all ranks see the same folder?"
+                )
+            shards[receipt.shard.subject] = receipt.indexed()
+        modalities[modality] = write_index(location, modality, codec, shards, facts["version"])
+        codes = np.concatenate([shards[subject].rows["code"] for subject in sorted(changed)])
+        old_gaps = [gap for gap in old_gaps if not _is_filled(gap, modality, codes)]
     if not modalities:
         return
-    recorded |= {(gap.source, gap.modality): gap for gap in gaps}
-    fields |= {
-        "modalities": {name: modalities[name] for name in MODALITIES if name in modalities},
-        "gaps": sorted(recorded.values(), key=lambda gap: gap.source),
-    }
-    new = Manifest(**(dict(old or {}) | fields))
+    distinct = {(gap.source, gap.modality): gap for gap in (*old_gaps, *gaps)}
+    new = Manifest.model_validate(
+        {
+            **facts,
+            "modalities": {name: modalities[name] for name in MODALITIES if name in modalities},
+            "gaps": sorted(distinct.values(), key=lambda gap: gap.source),
+            "unknown": old.unknown if old else {},
+        }
+    )
     if new != old:
         location.write(MANIFEST, new.to_bytes())
-        location.write(_PUBLISHED, b"This root has had a manifest.\n")
-        _settle(location, new)
+        location.write(PUBLISHED, b"This root has had a manifest.\n")
+        unstage(location, new)
     for modality, contents in new.modalities.items():
         for name in location.sizes(modality).keys() - {contents.index.path}:
             if name.endswith(".staged") or fnmatch(name, f"{modality}/index-*.parquet"):
                 location.remove(name)
 
 
-def _merge(
-    location: Location, store: Store | None, modality: str, changed: Sequence[int], version: int
-) -> tuple[Contents, Rows]:
-    """Write the modality's index with the changed subjects' rows in place of the old ones."""
-    shards = dict(store.shards.get(modality, {})) if store else {}
-    stored = store.rows(modality) if store and shards else np.empty(0, ROW)
-    rows = {subject: rows_of(stored, subject) for subject in shards}
-    shapes = _stored_shapes(store, modality) if store and shards else {}
-    for receipt in _receipts(location, modality, changed):
-        if receipt is None:
-            raise DataError(f"A new shard is not in {location}. Do all ranks see the same folder?")
-        shards[receipt.shard.subject] = receipt.shard
-        rows[receipt.shard.subject] = np.frombuffer(receipt.rows, ROW)
-        shapes[receipt.shard.subject], codec = list(receipt.frame_shapes), receipt.codec
-    merged = np.concatenate([rows[subject] for subject in sorted(shards)])
-    all_shapes = [shape for subject in sorted(shapes) for shape in shapes[subject]]
-    has_shapes = version > 1 and len(all_shapes) == len(merged)
-    index, data = _index_file(modality, merged, all_shapes if has_shapes else None)
-    location.write(index.path, data)
-    in_order = tuple(shards[subject] for subject in sorted(shards))
-    return Contents(codec=codec, index=index, shards=in_order), merged
-
-
-def _stored_shapes(store: Store, modality: str) -> dict[int, list[Shape]]:
-    """Each subject's frame shapes, where the index has them."""
-    recorded = store.recorded_frame_shapes(modality)
+def stored_shards(store: Store, modality: str) -> dict[int, IndexedShard]:
+    """A modality's index, cut up by subject."""
+    rows, recorded = store.rows(modality), store.recorded_frame_shapes(modality)
     shapes = iter(recorded.to_list() if recorded else ())
-    return {s.subject: list(islice(shapes, s.sequences)) for s in store.contents(modality).shards}
+    return {
+        subject: IndexedShard(shard, rows_of(rows, subject), list(islice(shapes, shard.sequences)))
+        for subject, shard in store.shards[modality].items()
+    }
 
 
-def _index_file(modality: str, rows: Rows, shapes: Sequence[Shape] | None) -> tuple[Index, bytes]:
-    data = encode_index(rows, shapes)
+def write_index(
+    location: Location, modality: str, codec: str, shards: Mapping[int, IndexedShard], version: int
+) -> Contents:
+    in_order = [shards[subject] for subject in sorted(shards)]
+    rows = np.concatenate([indexed.rows for indexed in in_order])
+    shapes = [shape for indexed in in_order for shape in indexed.frame_shapes]
+    data = encode_index(rows, shapes if version > 1 and len(shapes) == len(rows) else None)
     sha256 = hashlib.sha256(data).hexdigest()
     path = f"{modality}/index-{sha256[:16]}.parquet"  # a new name, so the old manifest's stays
-    return Index(path=path, size=len(data), sha256=sha256, checksum=zlib.crc32(data)), data
+    location.write(path, data)
+    index = Index(path=path, size=len(data), sha256=sha256, checksum=zlib.crc32(data))
+    return Contents(codec=codec, index=index, shards=tuple(indexed.shard for indexed in in_order))
 
 
-def _receipts(
-    location: Location, modality: str, subjects: Iterable[int]
-) -> Iterator[Receipt | None]:
-    return read_ahead(partial(read_receipt, Reader(location), modality), subjects, 16, 16)
-
-
-def _settle(location: Location, manifest: Manifest) -> None:
+def unstage(location: Location, manifest: Manifest) -> None:
     """Give the manifest's staged shards their usual names back."""
     modalities = {}
     for modality, contents in manifest.modalities.items():
         shards = []
         for shard in contents.shards:
-            if (usual := shard_path(modality, shard.subject)) != shard.path:
+            usual = shard_path(modality, shard.subject)
+            # Where the staged file has gone, `repair` sees what the usual one holds.
+            if usual != shard.path and location.size(shard.path) is not None:
                 location.copy(shard.path, usual)
             shards.append(shard.model_copy(update={"path": usual}))
         modalities[modality] = contents.model_copy(update={"shards": tuple(shards)})
@@ -159,24 +123,11 @@ def _settle(location: Location, manifest: Manifest) -> None:
         location.write(MANIFEST, manifest.model_copy(update={"modalities": modalities}).to_bytes())
 
 
-def _restore_indexes(store: Store) -> None:
-    """Write a deleted index again from the receipts."""
-    for modality, contents in store.manifest.modalities.items():
-        if store.location.size(contents.index.path) is None:
-            rows = bytearray()
-            shapes: list[Shape] = []
-            for receipt in filter(
-                None, _receipts(store.location, modality, store.shards[modality])
-            ):
-                rows += receipt.rows
-                shapes += receipt.frame_shapes
-            table = np.frombuffer(rows, ROW)
-            index, data = _index_file(modality, table, None)
-            if index != contents.index and len(shapes) == len(table):
-                index, data = _index_file(modality, table, shapes)
-            if index != contents.index:
-                raise DataError(
-                    f"{store.location}/{contents.index.path} is missing and cannot be restored. "
-                    "Ingest into a new root."
-                )
-            store.location.write(index.path, data)
+def _is_filled(gap: Gap, modality: str, codes: Codes) -> bool:
+    """Whether these sorted codes hold what the gap stood for."""
+    if gap.key:
+        missing = range(code := parse_key(gap.key), code + 1)
+    else:
+        missing = packed_codes(gap.source.split("/"))
+    first, stop = codes.searchsorted(np.array([missing.start, missing.stop], codes.dtype))
+    return gap.modality in (None, modality) and bool(first < stop)

@@ -1,13 +1,66 @@
 """From a source file's bytes to a shard member."""
 
-from ccgr_data.errors import DataError
+import errno
+from collections.abc import Sequence
+
+import numpy as np
+from rich.filesize import decimal
+
+from ccgr_data.errors import CCGRError, DataError
+from ccgr_data.ingest.faults import gap
+from ccgr_data.ingest.sources import SourceFile
 from ccgr_data.ingest.unpickle import load_array
 from ccgr_data.modalities import MODALITIES
-from ccgr_data.store.codec import check_form, encode_array
+from ccgr_data.store.codec import check_form, decode_array, encode_array, is_video
 from ccgr_data.store.codecs import Codec
 from ccgr_data.store.limits import check_limits
+from ccgr_data.store.manifest import Gap
 from ccgr_data.store.shards import Encoded
 from ccgr_data.store.video import count_frames, video_frame_shape
+
+
+class OutOfMemoryError(CCGRError, MemoryError):
+    """The machine's fault and not the file's, so never one to skip."""
+
+
+def convert_copies(
+    modality: str, codec: Codec, code: int, files: Sequence[SourceFile], faults: list[Gap]
+) -> Encoded | None:
+    """The sequence that these files hold, if the good ones agree. Adds the rest to `faults`."""
+    sequence, first, first_data = None, "", b""
+    for source, entry in files:
+        try:
+            check_limits(size=entry.size)
+            data = source.read(entry)
+            if sequence and data == first_data:
+                continue
+            copy = convert(modality, codec, code, entry.name, data)
+        except (DataError, OSError, MemoryError) as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+                raise OutOfMemoryError(
+                    f"Ran out of memory on {entry.name} ({decimal(entry.size)}), which may well be "
+                    "a good file. Give the job more memory or fewer cores, and run it again."
+                ) from None
+            cause = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
+            faults.append(gap(entry.name, str(cause), modality, code))
+            continue
+        if sequence is None:
+            sequence, first, first_data = copy, f"{source.path.name}/{entry.name}", data
+        elif not same_contents(modality, codec, sequence, copy):
+            cause = f"differs from {first!r}, which is the same {modality} sequence. Remove one"
+            faults.append(gap(entry.name, cause, modality, code))
+            return None
+    return sequence
+
+
+def same_contents(modality: str, codec: Codec, one: Encoded, other: Encoded) -> bool:
+    """Two versions of a compressor may give different bytes for one array."""
+    if one.member == other.member:
+        return True
+    if is_video(one.member) or is_video(other.member):
+        return False
+    arrays = [decode_array(modality, sequence.member, codec) for sequence in (one, other)]
+    return np.array_equal(arrays[0], arrays[1], equal_nan=True)
 
 
 def convert(modality: str, codec: Codec, code: int, name: str, data: bytes) -> Encoded:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from ccgr_data import catalog
-from ccgr_data.catalog.keys import code_of
+from ccgr_data.catalog.keys import code_of, unpack
 from ccgr_data.catalog.subjects import subject_id
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.modalities import MODALITIES
@@ -14,15 +14,18 @@ from ccgr_data.modalities import MODALITIES
 #: A file of this name anywhere in a source makes the store synthetic.
 SYNTHETIC_MARK = "SYNTHETIC.txt"
 
-_CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini"}
+_CLUTTER = {"__macosx", "@eadir", "lost+found", "thumbs.db", "desktop.ini"}
+_CLUTTER |= {"$recycle.bin", "recycler", "#recycle", "@recycle", "system volume information"}
+_CLUTTER |= {"#snapshot", "~snapshot", "@snapshots", "@recently-snapshot"}
 # In the full layout the word follows the view with nothing between: 180_1sil-..., oversil-...
 _BY_TAG = {tag: name for name, modality in MODALITIES.items() for tag in modality.tags}
 _TAG = re.compile(rf"(?:(?<![a-z])|(?<=over)|(?<=avi))({'|'.join(_BY_TAG)}|ratio)s?(?![a-z])")
-_UNFINISHED = re.compile(
-    r"\.(pkl|avi)\.(part|partial|crdownload|download|tmp|gz|bz2|xz|zst|zip|7z)$"
-)
 _WALKS = {name.lower() for walk in catalog.WALKS for name in (walk.name, walk.folder)}
 _VIEWS = {view.folder.removesuffix(".avi") for view in catalog.VIEWS}
+# A name has "-601-BG1" and "0_3" among its words. OpenGait's script puts a number like 002- first.
+_FOLDERS = "|".join(walk.folder.lower() for walk in catalog.WALKS)
+_NAMED_WALK = re.compile(rf"(?:(?:^(?!00\d-)|-)(\d{{1,4}})-|^|-)({_FOLDERS})(?=[-. (]|$)")
+_NAMED_VIEW = re.compile(rf"(?:^|-)({'|'.join(_VIEWS)})(?=[-. (]|$|{'|'.join(_BY_TAG)})")
 
 
 class UnknownFolderError(DataError):
@@ -46,8 +49,6 @@ def identify(parts: Sequence[str]) -> tuple[str, int] | None:
     subject, walk, view, name = ("", "", "", "", *parts)[-4:]
     stem, _, ending = name.lower().rpartition(".")
     tags = set(_TAG.findall(stem))
-    if tags - {"ratio"} and _UNFINISHED.search(name.lower()):
-        raise DataError("is compressed or not fully downloaded")
     if ending not in ("pkl", "pickle", "avi") or "ratio" in tags:
         return None
     if not tags and not any(map(_is_walk_or_view, (walk, view))):
@@ -61,6 +62,35 @@ def identify(parts: Sequence[str]) -> tuple[str, int] | None:
         usual = ", ".join(modality.tags[0] for modality in MODALITIES.values())
         raise DataError(f"has a name that does not say which of {usual} it holds")
     return named.pop(), code
+
+
+def contradiction(name: str, code: int) -> str | None:
+    """The fault, if a file's name plainly gives another subject, walk or view than its folders."""
+    subject, walk, view = unpack(code)
+    claims = []
+    if named := _NAMED_WALK.search(name.lower()):
+        if named[1] and int(named[1]) != subject:
+            claims.append(f"subject {int(named[1])}")
+        if named[2] != catalog.WALKS[walk].folder.lower():
+            claims.append(f"walk {named[2].upper()!r}")
+    if (named := _NAMED_VIEW.search(name.lower())) and f"{named[1]}.avi" != catalog.VIEWS[
+        view
+    ].folder:
+        claims.append(f"view {named[1]!r}")
+    if not claims:
+        return None
+    return (
+        f"is named for {' and '.join(claims)}, unlike its folders. Move it or, if the folders are "
+        "right, give --trust-folders"
+    )
+
+
+def code_of_view(parts: Sequence[str]) -> int | None:
+    """The code, if `parts` is the path of a view's folder."""
+    if subject_of_walk(parts[:-1]) and _is_walk_or_view(parts[-1]):
+        with suppress(DataError):
+            return _code(*parts[-3:])
+    return None
 
 
 def subject_of_walk(parts: Sequence[str]) -> int | None:

@@ -1,127 +1,162 @@
 """Ingest from start to finish: list the sources, build shards on all cores, commit."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any
 
 from ccgr_data._runtime.cores import cores
-from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.ranks import Rank, gather
+from ccgr_data._runtime.files import AnyPath
+from ccgr_data._runtime.progress import progress, stderr
+from ccgr_data._runtime.ranks import Rank
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.subjects import Person
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.ingest import compatibility
 from ccgr_data.ingest.builder import Builder
-from ccgr_data.ingest.commit import claimed, commit, existing_store
+from ccgr_data.ingest.commit import Facts, commit, existing_store
+from ccgr_data.ingest.demographics import read_demographics
+from ccgr_data.ingest.faults import describe_faults
 from ccgr_data.ingest.listing import Listing
+from ccgr_data.ingest.lock import locked
+from ccgr_data.ingest.repair import repair
+from ccgr_data.ingest.report import IngestReport
 from ccgr_data.ingest.sources import open_source
-from ccgr_data.store import Location
+from ccgr_data.ingest.survey import Survey, from_all, survey
+from ccgr_data.store import Location, Store
 from ccgr_data.store.codecs import CODECS
 from ccgr_data.store.manifest import FORMAT_VERSION, Gap
-from ccgr_data.store.partition import Partition
+from ccgr_data.store.partition import Partition, read_partition
+from ccgr_data.store.urls import DEMO, Root, root_url
 
-T = TypeVar("T")
 _ALONE = Rank(0, 1)
 
 
-@dataclass(frozen=True)
-class IngestReport:
-    files: int  #: data files in the sources
-    size: int  #: their bytes
-    ignored: int  #: other files
-    changed: int  #: shards that are new or different
-    unchanged: int
-    faults: tuple[Gap, ...]
-
-
 def ingest(
-    sources: Sequence[str | os.PathLike[str]],
-    root: Location,
+    sources: AnyPath | Iterable[AnyPath],
+    root: Root | Location = None,
     *,
-    people: Mapping[int, Person] | None = None,
-    partition: Partition | None = None,
+    people: AnyPath | Mapping[int, Person] | None = None,
+    encoding: str | None = None,
+    partition: AnyPath | Partition | None = None,
     codec: str | None = None,
     mini: bool | None = None,
+    replace: bool = False,
+    trust_folders: bool = False,
     skip_bad: bool = False,
+    list_ignored: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     rank: Rank = _ALONE,
 ) -> IngestReport:
     """Add the sources' sequences to the store at `root`, making it if need be.
 
-    Faulty files are left out and reported; `skip_bad` records them in the manifest too.
-    With a `rank`, every rank of the process group must make this call.
+        report = ingest("CCGR-MINI", "s3://lab/ccgr", partition="CCGR-MINI.json")
+
+    The options are those of `ccgr ingest`, with `people` for the subject table. Faulty files are
+    left out, summed up on stderr and returned in the report; `skip_bad` records them in the
+    manifest too. With a `rank`, every rank of the process group must make this call.
     """
-
-    def everyone(value: T) -> list[T]:
-        return gather(value) if rank.world_size > 1 else [value]
-
-    codec = None if codec is None else choose("codec", codec, CODECS)
     leader = rank.rank == 0
-    fields: dict[str, Any] = {}
+    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    location = _writable(root, storage_options)
+    codec = None if codec is None else choose("codec", codec, CODECS)
+    if isinstance(people, str | os.PathLike):
+        table = read_demographics(people, encoding)
+        people = table.people
+        if leader:
+            stderr.print(str(table))
+    if isinstance(partition, str | os.PathLike):
+        partition = read_partition(partition)
     if partition:
         compatibility.check_split(partition)
-        fields |= {"gallery": partition.gallery} if partition.gallery else {}
+
     with ExitStack() as stack:
-        opened = [stack.enter_context(closing(open_source(source))) for source in sources]
+        opened = [stack.enter_context(closing(open_source(path))) for path in paths]
         for source in opened:
-            if root.folder and root.folder.is_relative_to(source.path):
-                raise UsageError(f"The store {root} cannot be inside the source {source.path}.")
-        listing = stack.enter_context(closing(Listing(opened, rank)))
-        with progress("Listing", None, show=leader) as advance:
-            listing.scan(advance)
-        files, size, ignored, marks, unplaced = zip(
-            *everyone(
-                (listing.files, listing.size, listing.ignored, listing.synthetic, listing.faults)
-            ),
-            strict=True,
-        )
-        faults = list({name: gap for own in unplaced for name, gap in own.items()}.values())
-        if not sum(files) and (sources or not existing_store(root)):
-            raise _nothing_found(sources, root, faults)
+            if location.folder and location.folder.is_relative_to(source.path):
+                raise UsageError(f"The store {location} cannot be inside the source {source.path}.")
+        listing = stack.enter_context(closing(Listing(opened, rank, trust_folders=trust_folders)))
+        found = survey(listing, rank, list_ignored=list_ignored)
+        if not found.files and (paths or not existing_store(location)):
+            raise _nothing_stored(paths, location, found.faults)
 
+        lost = []
         if leader:
-            stack.enter_context(claimed(root))
-        everyone(None)  # no rank writes before the root is claimed
-        store = existing_store(root)
-        fields["origin"] = compatibility.origin_for(store, set().union(*marks))
-        compatibility.check_modalities(store, set().union(*everyone(listing.modalities())))
+            location = stack.enter_context(locked(location))
+            lost = repair(location)
+        lost = from_all(rank, lost)[0]  # and no rank writes before the root is locked
+        store = existing_store(location)
+        compatibility.check_modalities(store, found.modalities)
         codec = compatibility.codec_for(store, codec)
-        offered = np.concatenate(everyone(listing.codes()))
-        recorded = compatibility.mini_for(store, offered, mini)
-        # Format 1 stays as it is, for older releases, until it is told to record something new.
-        fields["version"] = store.manifest.version if store and mini is None else FORMAT_VERSION
-        fields["mini"] = recorded if fields["version"] > 1 else None
-        if people:
-            known = store.manifest.people if store else {}
-            fields["people"] = dict(sorted({**known, **people}.items()))
+        facts = _facts(store, found, people or {}, partition, mini)
 
-        threads = cores() * (1 if root.folder else 2)  # uploads leave the cores idle
+        threads = cores() * (1 if location.folder else 2)  # uploads leave the cores idle
         with progress("Converting", listing.size, show=leader) as advance:
-            build = Builder(root, store, CODECS[codec], advance).build
-            built = list(read_ahead(build, listing.plans(), threads, 4 * threads))
-        outcomes = [outcome for own in everyone(built) for outcome in own]
-        faults += [fault for outcome in outcomes for fault in outcome.faults]
+            build = Builder(location, store, CODECS[codec], advance, replace=replace).build
+            built = list(read_ahead(build, listing.shards(), threads, 4 * threads))
+        outcomes = [outcome for own in from_all(rank, built) for outcome in own]
+        changed = sum(outcome.changed for outcome in outcomes)
+        faults = [*found.faults, *(fault for outcome in outcomes for fault in outcome.faults)]
+        faults += [gap for own in from_all(rank, listing.without_copy(lost)) for gap in own]
+        faults.sort(key=lambda gap: gap.source)
+        if store is None and not changed:
+            raise _nothing_stored(paths, location, faults)
         if leader:
-            commit(root, outcomes, faults if skip_bad else (), **fields)
-        everyone(None)
+            commit(location, outcomes, faults if skip_bad else (), codec, facts)
+        from_all(rank, None)
 
-    changed = sum(outcome.changed for outcome in outcomes)
-    faults.sort(key=lambda gap: gap.source)
+    if leader and faults:
+        stderr.print("\n".join(describe_faults(faults)))
     return IngestReport(
-        sum(files), sum(size), max(ignored), changed, len(outcomes) - changed, tuple(faults)
+        root=str(location),
+        mini=facts["mini"],
+        files=found.files,
+        size=found.size,
+        changed=changed,
+        unchanged=len(outcomes) - changed,
+        faults=tuple(faults),
+        ignored=found.ignored,
+        ignored_files=tuple(found.ignored_files),
     )
 
 
-def _nothing_found(sources: Sequence[object], root: Location, faults: Sequence[Gap]) -> CCGRError:
+def _writable(root: Root | Location, storage_options: Mapping[str, Any] | None) -> Location:
+    if isinstance(root, Location):
+        return root
+    if (url := root_url(root)) == DEMO:
+        raise UsageError(f"{DEMO} is read-only. Name another root with --to.")
+    return Location(url, storage_options)
+
+
+def _facts(
+    store: Store | None,
+    found: Survey,
+    people: Mapping[int, Person],
+    partition: Partition | None,
+    mini: bool | None,
+) -> Facts:
+    old = store.manifest if store else None
+    # Format 1 stays as it is, for older releases, until it is told to record something new.
+    version = old.version if old and mini is None else FORMAT_VERSION
+    origin = compatibility.origin_for(store, found.synthetic)
+    mini = compatibility.mini_for(store, found.codes, mini)
+    return Facts(
+        version=version,
+        origin=origin,
+        mini=mini if version > 1 else None,
+        people=dict(sorted({**(old.people if old else {}), **people}.items())),
+        gallery=(partition.gallery if partition else ()) or (old.gallery if old else ()),
+    )
+
+
+def _nothing_stored(sources: Sequence[AnyPath], root: Location, faults: Sequence[Gap]) -> CCGRError:
     if not sources:
         return UsageError(f"There is no store at {root} yet. Name a source to make one from.")
     message = (
-        f"Found no sequences in {', '.join(map(str, sources))}. Expected files like "
+        f"Found no sequences to store in {', '.join(map(str, sources))}. Expected files like "
         "1/AS1/180_1.avi/180_1sil-1-AS1.pkl. Archives must be named one by one."
     )
-    listed = "".join(f"\n{fault.source} {fault.cause}." for fault in faults[:20])
-    return DataError(message + listed) if faults else UsageError(message)
+    if not faults:
+        return UsageError(message)
+    return DataError("\n".join([message, *describe_faults(faults)]))

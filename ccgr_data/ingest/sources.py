@@ -10,13 +10,19 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ccgr_data._runtime.files import user_path
+from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.layout import is_clutter
 from ccgr_data.store.location import without_secrets
 
 #: Says whether to go into a folder, given its path inside the source.
 Wanted = Callable[[str], bool]
+
+# Python reads more methods from release to release.
+_ZIP_METHODS = {
+    getattr(zipfile, f"ZIP_{name}", None)
+    for name in ("STORED", "DEFLATED", "BZIP2", "LZMA", "ZSTANDARD")
+}
 
 
 class Entry(NamedTuple):
@@ -70,13 +76,32 @@ class Source:
                 yield Entry(name, problem=f"cannot be read: {error.strerror}")
 
 
+class SourceFile(NamedTuple):
+    source: Source
+    entry: Entry
+
+
 class _Zip(Source):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._archive = zipfile.ZipFile(path)
-        if any(member.flag_bits & 1 for member in self._archive.infolist()):
+        if obstacle := self._obstacle():
             self.close()
-            raise UsageError(f"{path} has a password. Unpack it, then ingest the folder.")
+            raise UsageError(
+                f"{path} {obstacle}. Unpack it first (`7z x`), then ingest the folder."
+            )
+
+    def _obstacle(self) -> str | None:
+        """Why none of it could be read, though it can be listed."""
+        members = self._archive.infolist()
+        if any(member.flag_bits & 1 for member in members):
+            return "has a password"
+        if any(member.compress_type not in _ZIP_METHODS for member in members):
+            return "is compressed in a way that Python cannot read, such as Deflate64"
+        elsewhere = any(member.volume or member.header_offset < 0 for member in members)
+        if elsewhere or self.path.with_suffix(".z01").exists():
+            return "is one part of a split zip"
+        return None
 
     def entries(self, wanted: Wanted) -> Iterator[Entry]:
         for place, member in enumerate(self._archive.infolist()):
@@ -88,6 +113,8 @@ class _Zip(Source):
         try:
             with self._archive.open(self._archive.infolist()[entry.place]) as member:
                 return member.read(entry.size + 1)
+        except MemoryError:
+            raise
         except Exception as error:  # each decompressor has its own kinds
             raise DataError(f"cannot be unpacked: {error}") from None
 
@@ -142,7 +169,7 @@ def _encoded(*names: str) -> tuple[bytes, ...]:
     return tuple(map(os.fsencode, names))
 
 
-def open_source(given: str | os.PathLike[str]) -> Source:
+def open_source(given: AnyPath) -> Source:
     path = user_path(given).resolve()
     if path.is_dir():
         return Source(path)

@@ -88,7 +88,7 @@ def load_array(data: bytes) -> NDArray[Any]:
                 _Unpickler(data[:end]).load()  # a foreign name before that point says more
             raise DataError("holds a dict or a set; only NumPy arrays are accepted")
         return _sequence(_Unpickler(data).load())
-    except DataError:
+    except (DataError, MemoryError):
         raise
     except Exception as error:  # damaged opcodes can raise almost anything
         raise DataError(f"is not a valid pickle of an array ({str(error)[:120]})") from None

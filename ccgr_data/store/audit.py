@@ -4,12 +4,11 @@ import hashlib
 import json
 import mmap
 import sys
-import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -17,13 +16,14 @@ from zlib_ng.zlib_ng import crc32
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError
 from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities.base import Shape
 from ccgr_data.store.codec import decode_array, field_name, is_video
 from ccgr_data.store.codecs import Codec
 from ccgr_data.store.index import Rows
 from ccgr_data.store.location import Location
 from ccgr_data.store.manifest import Shard
 from ccgr_data.store.shards import describe
-from ccgr_data.store.video import count_frames
+from ccgr_data.store.video import count_frames, video_frame_shape
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Fault:
 class Audit(NamedTuple):
     faults: list[Fault]
     with_nan: int
+    frame_shapes: Counter[Shape]
 
 
 def prepare_worker() -> None:
@@ -46,7 +47,7 @@ def prepare_worker() -> None:
 def audit_shard(location: Location, modality: str, codec: Codec, shard: Shard, rows: Rows) -> Audit:
     """Decode every member that the index names, and see that the tar holds those and no others."""
     faults: list[tuple[str | None, str]] = []
-    with_nan = 0
+    with_nan, shapes = 0, Counter[Shape]()
     try:
         with _mapped(location, shard) as data:
             if hashlib.sha256(data).hexdigest() != shard.sha256:
@@ -56,9 +57,11 @@ def audit_shard(location: Location, modality: str, codec: Codec, shard: Shard, r
             for code, offset, size, frames, checksum in rows.tolist():
                 key = format_key(code)
                 try:
-                    with_nan += _check_member(
+                    shape, has_nan = _check_member(
                         modality, codec, data[offset : offset + size], frames, checksum
                     )
+                    with_nan += has_nan
+                    shapes[shape] += 1
                     expected[key] = (slice(offset, offset + size), describe(code, frames))
                 except DataError as error:
                     faults.append((key, str(error)))
@@ -70,11 +73,13 @@ def audit_shard(location: Location, modality: str, codec: Codec, shard: Shard, r
             ]
     except DataError as error:
         faults.append((None, str(error)))
-    return Audit([Fault(shard.path, key, cause) for key, cause in faults], with_nan)
+    return Audit([Fault(shard.path, key, cause) for key, cause in faults], with_nan, shapes)
 
 
-def _check_member(modality: str, codec: Codec, member: bytes, frames: int, checksum: int) -> bool:
-    """Returns whether it holds a NaN."""
+def _check_member(
+    modality: str, codec: Codec, member: bytes, frames: int, checksum: int
+) -> tuple[Shape, bool]:
+    """Returns the shape of its frames, and whether it holds a NaN."""
     if crc32(member) != checksum:
         raise DataError(
             "does not match its checksum" if member else "lies past the end of the file"
@@ -83,11 +88,16 @@ def _check_member(modality: str, codec: Codec, member: bytes, frames: int, check
     array = None if video else decode_array(modality, member, codec)
     if (found := count_frames(member) if array is None else len(array)) != frames:
         raise DataError(f"has {found} frames where the index says {frames}")
-    return array is not None and array.dtype.kind == "f" and bool(np.isnan(array).any())
+    if array is None:
+        return video_frame_shape(member), False
+    return array.shape[1:], array.dtype.kind == "f" and bool(np.isnan(array).any())
 
 
 def _read_as_webdataset(
-    modality: str, codec: Codec, data: mmap.mmap, expected: dict[str, tuple[slice, dict[str, Any]]]
+    modality: str,
+    codec: Codec,
+    data: mmap.mmap,
+    expected: dict[str, tuple[slice, dict[str, int | str]]],
 ) -> Iterator[tuple[str | None, str]]:
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
@@ -114,12 +124,8 @@ def _read_as_webdataset(
 @contextmanager
 def _mapped(location: Location, shard: Shard) -> Iterator[mmap.mmap]:
     """The shard as a memory map, since one of video is gigabytes long."""
-    with ExitStack() as stack:
-        with location.reaching(shard.path) as path:
-            local = Path(path)
-            if not location.folder:
-                local = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "shard"
-                location.fs.get_file(path, str(local))
-            file = stack.enter_context(local.open("rb"))
+    with location.local_copy(shard.path) as path, ExitStack() as stack:
+        with location.reaching(shard.path):
+            file = stack.enter_context(path.open("rb"))
             data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         yield data

@@ -1,6 +1,6 @@
 """The shapes of stored frames, such as (64, 64)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -50,6 +50,12 @@ def frame_shape_of(modality: str, member: Member, codec: Codec) -> Shape:
 @lru_cache(maxsize=4096)
 def format_shape(shape: Shape) -> str:
     return "x".join(map(str, shape))
+
+
+def describe_sizes(counts: Mapping[str, int], most: int = 4) -> str:
+    """`64x64 (1,432), 128x128 (1)`. Each video may have a size of its own."""
+    named = [f"{size} ({count:,})" for size, count in list(counts.items())[:most]]
+    return ", ".join(named) + (f" and {len(counts) - most:,} more" if len(counts) > most else "")
 
 
 def parse_shape(text: str) -> Shape:

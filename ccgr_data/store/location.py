@@ -1,19 +1,23 @@
 """Where a store lives: a folder or any fsspec URL."""
 
+import copy
 import os
 import re
 import shutil
-import sys
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import fsspec
 
-from ccgr_data._runtime.files import atomic_write, user_path
+from ccgr_data._runtime.files import AnyPath, atomic_write, replace_file
+from ccgr_data._runtime.private import s3_filesystems
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.errors import CCGRError, DataError, UsageError
+from ccgr_data.store.uploads import upload, upload_to_s3
+from ccgr_data.store.urls import local_path
 
 CONNECTIONS = 128
 
@@ -32,12 +36,16 @@ def without_secrets(text: object) -> str:
     return _SECRETS.sub("", str(text))
 
 
+class ForbiddenError(DataError):
+    """A refused request. To those who may not list a root, S3 says so of a missing file too."""
+
+
 class Location:
     """A root under which files are named with `/`. `str()` of it never shows credentials."""
 
     def __init__(
         self,
-        url: str | os.PathLike[str],
+        url: AnyPath,
         storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> None:
@@ -45,9 +53,8 @@ class Location:
         self._options = dict(storage_options or {})
         self.is_s3 = self._url.startswith(("s3://", "s3a://"))
         #: The folder, if the root is on this machine.
-        self.folder: Path | None = None
-        if "://" not in self._url or self._url.startswith("file://"):
-            self.folder = user_path(self._url.removeprefix("file://")).resolve()
+        self.folder = path.resolve() if (path := local_path(self._url)) else None
+        self._guard: Callable[[], None] | None = None
         self._name = name or str(self.folder or without_secrets(self._url))
         self._connection = PerProcess(self._connect)
 
@@ -55,7 +62,7 @@ class Location:
         return self._name
 
     @property
-    def fs(self) -> Any:
+    def fs(self) -> fsspec.AbstractFileSystem:
         return self._connection.get()[0]
 
     def path(self, name: str) -> str:
@@ -73,7 +80,8 @@ class Location:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {without_secrets(error)}"
-            raise DataError(f"Cannot use {self}/{name}: {cause}") from None
+            kind = ForbiddenError if isinstance(error, PermissionError) else DataError
+            raise kind(f"Cannot use {self}/{name}: {cause}") from None
 
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of each entry of a folder, by its name under the root. Empty if it is absent."""
@@ -94,22 +102,33 @@ class Location:
         return None
 
     @contextmanager
+    def local_copy(self, name: str) -> Iterator[Path]:
+        """A file on this machine's disk, for the length of the block."""
+        if self.folder:
+            yield self.folder / name
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            with self.reaching(name) as path:
+                self.fs.get_file(path, f"{scratch}/copy")
+            yield Path(scratch, "copy")
+
+    def guarded(self, guard: Callable[[], None]) -> "Location":
+        """The same remote root, where `guard` is called just before each change, and may raise."""
+        guarded = copy.copy(self)
+        guarded._guard = guard
+        return guarded
+
+    @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
         """A file that appears, whole, only when the block succeeds."""
         with self.reaching(name) as path:
             if self.folder:
-                with atomic_write(self.folder / name) as local:
-                    yield local
-                return
-            file = self.fs.open(path, "wb", autocommit=False)
-            try:
-                with file:
-                    yield file
-            except BaseException:
-                file.discard()
-                raise
-            file.commit()
-            self.fs.invalidate_cache()
+                writer = atomic_write(self.folder / name)
+            else:
+                writer = (upload_to_s3 if self.is_s3 else upload)(self.fs, path)
+            with writer as file:
+                yield file
+                self._before_change()
 
     def write(self, name: str, data: bytes) -> None:
         with self.writing(name) as file:
@@ -118,25 +137,31 @@ class Location:
     def copy(self, name: str, to: str) -> None:
         with self.reaching(name) as path:
             if self.folder:
-                with (self.folder / name).open("rb") as original, self.writing(to) as copy:
-                    shutil.copyfileobj(original, copy)
+                with (self.folder / name).open("rb") as original, self.writing(to) as file:
+                    shutil.copyfileobj(original, file)
             else:
+                self._before_change()
                 self.fs.cp_file(path, self.path(to))
 
     def move(self, name: str, to: str) -> None:
         """Replace a file in one step, so that it is never missing or half written."""
         if self.folder:
             with self.reaching(name):
-                (self.folder / name).replace(self.folder / to)
+                replace_file(self.folder / name, self.folder / to)
         else:
             self.copy(name, to)
             self.remove(name)
 
     def remove(self, name: str) -> None:
         with self.reaching(name) as path, suppress(FileNotFoundError):
+            self._before_change()
             self.fs.rm_file(path)
 
-    def _connect(self) -> tuple[Any, str]:
+    def _before_change(self) -> None:
+        if self._guard:
+            self._guard()
+
+    def _connect(self) -> tuple[fsspec.AbstractFileSystem, str]:
         if self.folder:
             return fsspec.filesystem("file"), self.folder.as_posix()
         options = self._options
@@ -150,13 +175,12 @@ class Location:
             raise UsageError(f"Cannot open {self}: {without_secrets(error)}") from None
 
 
-_at_last_fork: list[Any] = []
+_at_last_fork: list[object] = []
 
 
 def _keep_s3_clients() -> None:
     """fsspec drops its instances in a child, and their finalisers close the parent's sockets."""
-    if s3fs := sys.modules.get("s3fs"):
-        _at_last_fork[:] = s3fs.S3FileSystem._cache.values()
+    _at_last_fork[:] = s3_filesystems()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,10 +1,9 @@
 """The dataset authors' partition files, CCGR.json and CCGR-MINI.json."""
 
 import json
-import os
 from typing import NamedTuple
 
-from ccgr_data._runtime.files import user_path
+from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.catalog.keys import format_key, parse_key
 from ccgr_data.catalog.subjects import subject_id
 from ccgr_data.errors import DataError, UsageError
@@ -18,7 +17,7 @@ class Partition(NamedTuple):
     gallery: list[str]
 
 
-def read_partition(path: str | os.PathLike[str]) -> Partition:
+def read_partition(path: AnyPath) -> Partition:
     """Read `TRAIN_SET`, `TEST_SET` and `GALLERY_SET`."""
     try:
         data = user_path(path).read_bytes()

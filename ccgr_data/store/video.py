@@ -70,5 +70,7 @@ def _frames(member: Member) -> Iterator[Any]:
                 if (frame.height, frame.width) != size:
                     raise DataError(f"has a {(frame.height, frame.width)} frame among {size} ones")
                 yield frame
+    except MemoryError:
+        raise
     except av.FFmpegError as error:
         raise DataError(f"is not a valid AVI file ({error.strerror})") from None

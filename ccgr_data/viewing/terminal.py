@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from ccgr_data.catalog import COVARIATES, VIEWS, walk
+from ccgr_data.store.frame_shapes import describe_sizes
 from ccgr_data.viewing.layers import ANGLES, LAYERS, column_of
 from ccgr_data.viewing.summary import Summary
 
@@ -19,6 +20,7 @@ def print_summary(summary: Summary, selection: str) -> None:
     origin = " (synthetic, not CCGR data)" if summary.synthetic else ""
     lines = [
         f"{summary.root}{origin}",
+        f"Recipes and protocols: {'CCGR-Mini' if summary.mini else 'the full set'}",
         f"Selection: {selection or 'everything'}",
         f"{summary.sequences:,} sequences of {summary.subjects:,} subjects",
         *(
@@ -27,7 +29,11 @@ def print_summary(summary: Summary, selection: str) -> None:
         ),
         f"Ages: {_tally(summary.ages)}",
         f"Genders: {_tally(summary.genders)}",
+        "Frame sizes:",
+        *(f"  {name}: {_sizes(held.frame_sizes)}" for name, held in summary.modalities.items()),
     ]
+    if summary.passed_over:
+        lines.append(f"Needing a newer ccgr-data: {', '.join(summary.passed_over)}")
     if summary.gaps:
         lines.append(f"Gaps that --skip-bad accepted, in the whole store: {summary.gaps:,}")
     console.print("\n".join(lines), soft_wrap=True)
@@ -61,15 +67,19 @@ def _tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name}: {count:,}" for name, count in present.items())
 
 
+def _sizes(counts: Mapping[str, int] | None) -> str:
+    return "not recorded; ccgr verify finds them" if counts is None else describe_sizes(counts)
+
+
 def _modalities(summary: Summary) -> Table:
     return _table(
         "Modalities, with frames in a sequence",
-        ["modality", "subjects", "sequences", "min", "median", "mean", "max", "stored"],
+        ["modality", "subjects", "sequences", "min", "median", "mean", "max", "stored", "codec"],
         (
             [
                 *(name, held.subjects, held.sequences),
                 *(held.frames.shortest, held.frames.median, held.frames.mean, held.frames.longest),
-                decimal(held.stored_bytes),
+                *(decimal(held.stored_bytes), held.codec),
             ]
             for name, held in summary.modalities.items()
         ),

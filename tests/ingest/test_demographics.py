@@ -7,8 +7,9 @@ import pytest
 
 from ccgr_data.catalog import Person
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest import demographics
+from ccgr_data.ingest import tables
 from ccgr_data.ingest.demographics import read_demographics
+from ccgr_data.store import Location, Store
 
 CLEAN = "subject,age,gender\n7,34,F\n601,9,M\n1000,,\n"
 PEOPLE = {7: Person(age=34, gender="female"), 601: Person(age=9, gender="male"), 1000: Person()}
@@ -19,7 +20,7 @@ def read(tmp_path):
     def read(content, **options):
         path = tmp_path / "subjects.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_demographics(path, **options)
+        return read_demographics(path, **options).people
 
     return read
 
@@ -113,12 +114,35 @@ def test_what_is_no_table_is_refused(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("encoding", ["gbk", "utf-16"])
-def test_other_encodings_must_be_named(read, encoding):
-    content = CLEAN.replace("F", "女").encode(encoding)
-    assert read(content, encoding=encoding) == PEOPLE
-    with pytest.raises(DataError, match="--encoding"):
-        read(content)
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-16-le", "utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("header", ["被试编号,年龄,性别", "subject,age,gender"])
+@pytest.mark.parametrize("count", [2, 5, 40, 970])
+def test_tables_as_chinese_excel_saves_them(read, encoding, header, count):
+    rows = [f"{n},{6 + n % 60},{'男女'[n % 2]}" for n in range(1, count + 1)]
+    content = "\r\n".join([header, *rows]).encode(encoding)
+    people = {
+        n: Person(age=6 + n % 60, gender=("male", "female")[n % 2]) for n in range(1, count + 1)
+    }
+    assert read(content) == read(content, encoding=encoding) == people
+
+
+def test_a_western_table_with_accents(read):
+    assert read("subject;age;name\n7;34;José Müller\n".encode("cp1252")) == {7: Person(age=34)}
+
+
+@pytest.mark.parametrize("heading", ["被试编号", "walker", "学号"])
+def test_an_id_that_counts_rows_is_not_taken_for_the_subject(read, heading):
+    with pytest.raises(DataError, match=f"'ID' .*'{heading}'"):
+        read(f"ID,{heading},年龄,性别\n1,7,34,女\n2,601,9,男")
+
+
+def test_the_columns_are_named(ccgr, tree, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.csv").write_text("ID,age at recording,age group,Sex,height\n1,34,31-45,F,170")
+    result = ccgr("ingest", tree / "1", "--to", tmp_path / "store", "--demographics=~/a.csv")
+    assert "the subject from 'ID', the age from 'age at recording', the gender from" in result.err
+    assert "Left out: 'age group', 'height'" in result.err
+    assert Store(Location(tmp_path / "store")).manifest.people == {1: PEOPLE[7]}
 
 
 def test_wrong_arguments_are_wrong_use(read, tmp_path):
@@ -130,13 +154,13 @@ def test_wrong_arguments_are_wrong_use(read, tmp_path):
 
 def test_limits(read, tmp_path):
     with pytest.raises(DataError, match="bytes"):
-        read(CLEAN + "\n" * demographics.MAX_BYTES)
+        read(CLEAN + "\n" * tables.MAX_BYTES)
     with pytest.raises(DataError, match="100,000 rows"):
-        read(CLEAN + "7\n" * demographics.MAX_ROWS)
+        read(CLEAN + "7\n" * tables.MAX_ROWS)
     with pytest.raises(DataError, match="cells"):
-        read(CLEAN + "," * demographics.MAX_CELLS)
+        read(CLEAN + "," * tables.MAX_CELLS)
     with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("sheet.xml", bytes(demographics.MAX_BYTES + 1))
+        archive.writestr("sheet.xml", bytes(tables.MAX_BYTES + 1))
     with pytest.raises(DataError, match="once unzipped"):
         read_demographics(tmp_path / "bomb.xlsx")
 

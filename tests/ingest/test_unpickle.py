@@ -13,6 +13,7 @@ from hypothesis.extra import numpy as arrays
 from ccgr_data import DataError
 from ccgr_data.ingest.convert import convert
 from ccgr_data.ingest.unpickle import load_array
+from ccgr_data.store.codecs import CODECS
 from tests.fuzzing import mutations
 
 FRAMES = np.arange(3 * 4 * 5, dtype=np.uint8).reshape(3, 4, 5)
@@ -87,6 +88,6 @@ def test_large_claims_are_refused_before_memory_is_taken(make, cause):
 )
 def test_a_damaged_pickle_gives_a_sequence_or_our_own_error(data, modality):
     try:
-        assert convert(modality, 1782, "sil.pkl", data).frames > 0
+        assert convert(modality, CODECS["zstd"], 1782, "sil.pkl", data).frames > 0
     except DataError as error:
         assert len(str(error)) < 400

@@ -44,7 +44,11 @@ def test_a_changed_file_is_noticed(tmp_path, request, remote):
     ingest([source], Location(url, options))
     time.sleep(0.02)
     put(source, KEYS[0], "silhouette", changed := 255 - array_for(KEYS[0], "silhouette"))
-    assert ingest([source], Location(url, options)).changed == 1
+    [fault] = ingest(source, url, storage_options=options).faults
+    assert (fault.key, "--replace" in fault.cause) == (KEYS[0], True)
+    kept = CCGR(url, storage_options=options)[0]["silhouette"]
+    np.testing.assert_array_equal(kept, array_for(KEYS[0], "silhouette"))
+    assert ingest(source, url, storage_options=options, replace=True).changed == 1
     np.testing.assert_array_equal(CCGR(url, storage_options=options)[0]["silhouette"], changed)
     ingest([source], Location(tmp_path / "fresh"))
     listed = Location(url, options).sizes("silhouette")

@@ -45,7 +45,7 @@ def test_subjects_share_their_cells_and_lengths_vary(tree):
 
 def test_it_is_marked_synthetic_and_has_a_subject_table(tree):
     assert "not CCGR data" in (tree / "SYNTHETIC.txt").read_text()
-    people = read_demographics(tree / "subjects.csv")
+    people = read_demographics(tree / "subjects.csv").people
     assert {subject: person.gender for subject, person in people.items()} == {
         2: "female",
         601: "male",

@@ -8,6 +8,11 @@ import pytest
 from PIL import Image
 
 from ccgr_data import catalog
+from ccgr_data.catalog.selection import Selection
+from ccgr_data.roots import open_store
+from ccgr_data.viewing.people import draw_people
+from ccgr_data.viewing.summary import summarize
+from tests.store.test_format import FORMAT_1
 
 
 @pytest.fixture
@@ -99,3 +104,27 @@ sys.exit("torch" in sys.modules)
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert "#++++++++" in output
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.pdf", b"%PDF")])
+def test_subjects_by_age_and_gender_are_saved(ccgr, root, tmp_path, name, start):
+    assert ccgr("info", root, "--people", tmp_path / name).code == 0
+    assert (tmp_path / name).read_bytes().startswith(start)
+    result = ccgr("info", root, "--subjects", "3", "--people", tmp_path / name)
+    assert (result.code, "--demographics" in result.err) == (2, True)
+
+
+def test_the_bars_count_subjects(root):
+    [axes] = draw_people(summarize(open_store(root), Selection())).axes
+    ages = [label.get_text() for label in axes.get_xticklabels()]
+    assert ages == ["<19", "19-30", "31-45", "46-60", ">60", "unknown"]
+    assert {bars.get_label(): list(bars.datavalues) for bars in axes.containers} == {
+        "female (1)": [1, 0, 0, 0, 0, 0],
+        "male (2)": [0, 1, 0, 0, 0, 1],
+        "unknown (4)": [0, 0, 0, 0, 1, 3],
+    }
+
+
+def test_frame_sizes_of_format_1_are_read_from_its_shards(ccgr):
+    summary = json.loads(ccgr("info", FORMAT_1, "--json").out)
+    assert summary["modalities"]["pose"]["frame_sizes"] == {"56": 3}

@@ -1,0 +1,29 @@
+"""What an ingest did."""
+
+from dataclasses import dataclass
+
+from rich.filesize import decimal
+
+from ccgr_data.ingest.compatibility import EDITIONS
+from ccgr_data.store.manifest import Gap
+
+
+@dataclass(frozen=True)
+class IngestReport:
+    root: str
+    mini: bool | None  #: what the manifest records
+    files: int  #: data files in the sources
+    size: int  #: their bytes
+    changed: int  #: shards that are new or different
+    unchanged: int
+    faults: tuple[Gap, ...]  #: what was left out
+    ignored: int  #: files that are not data
+    ignored_files: tuple[str, ...]  #: their paths, with `list_ignored`
+
+    def __str__(self) -> str:
+        edition = "" if self.mini is None else f" ({EDITIONS[self.mini]})"
+        return (
+            f"{self.root}{edition}: {self.changed:,} shards written and {self.unchanged:,} "
+            f"unchanged, from {self.files:,} files ({decimal(self.size)}); "
+            f"{self.ignored:,} other files ignored."
+        )
