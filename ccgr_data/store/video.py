@@ -29,7 +29,9 @@ def count_frames(member: Member) -> int:
 
 def video_frame_shape(member: Member) -> Shape:
     """`(3, H, W)`, from the first frame."""
-    return decode_video(member, [0]).shape[1:]
+    for frame in _frames(member):
+        return 3, frame.height, frame.width
+    raise DataError("holds zero frames")
 
 
 def decode_video(member: Member, picks: Sequence[int]) -> NDArray[np.uint8]:
