@@ -1,143 +1,122 @@
-"""Full-size GaitBase on one GPU: `ccgr train` beside a plain eager float16 loop on pickles.
+"""Training and embedding on one GPU, at the paper's sizes, beside an earlier release.
 
-    python -m benchmarks.gpu TREE
+    python -m benchmarks.gpu TREE [--release CHECKOUT] [--models NAME...] [--compile NAME...]
 
-TREE is a download's folder of subjects. Both sides train on batches of 8 x 16 sequences with 30
-frames on average. The targets are twice the plain loop's steps a second, and under 2% of the time
-waiting for data, from disk and from a warm cache. Exits with 1 on a miss.
+TREE has silhouettes and poses, in the download's layout. Its files are linked into a store of
+Mini's shape, from which every model reads its batches as `ccgr train` does.
 """
 
 import argparse
-import asyncio
-import statistics
+import json
+import os
+import subprocess
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
-from aiohttp import web
-from torch import Tensor
-from torch.nn import functional
 
-from benchmarks.baseline import pickle_loader
-from ccgr_data import CCGR
-from ccgr_data.ingest import ingest
-from ccgr_data.store import Location
-from ccgr_data.training import Recipe, Settings, read_log, train
-from ccgr_data.training.losses import cross_entropy_loss
-from ccgr_data.training.models import GaitBase
-from ccgr_data.training.models.layers import strip_pool
+from benchmarks import plain_loop, stores
+from benchmarks.contender import HERE
+from benchmarks.harness import judge
+from ccgr_data.training.models import MODELS
 
-WINDOW = 25  # steps in one reading; the first is warm-up
+#: How many times as fast as release 0.1.0 a step should be, as a long run takes it by default.
+STEP_TARGETS = {
+    "gaitbase": 104 / 92,
+    "deepgaitv2": 236 / 190,
+    "gaitgl": 149 / 110,
+    "gaitgraph": 95 / 30,
+}
+EMBEDDED = ("gaitbase", "deepgaitv2")
 
-
-def plain_loop(batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> Iterator[None]:
-    """The same layers as people usually train them. Yields after each step."""
-    model = GaitBase(classes).to("cuda", memory_format=torch.contiguous_format)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
-    scaler = torch.GradScaler()
-    for batch in batches:
-        clips, labels = (tensor.cuda(non_blocking=True) for tensor in batch)
-        with torch.autocast("cuda", torch.float16):
-            maps = model.stem(clips.flatten(0, 1)[:, None]).relu_()
-            for block in model.blocks:
-                maps = block(maps, None)
-            pooled = maps.unflatten(0, clips.shape[:2]).max(1).values
-            embeddings = model.head(strip_pool(pooled, 16))
-            logits = model.neck(embeddings)
-        parts = embeddings.float().permute(2, 0, 1)
-        distances, same = torch.cdist(parts, parts), labels[:, None] == labels
-        near = distances[:, same].view(16, len(labels), -1, 1)
-        far = distances[:, ~same].view(16, len(labels), 1, -1)
-        terms = functional.relu(near - far + 0.2).flatten(1)
-        triplet = (terms.sum(1) / terms.count_nonzero(1).clamp(min=1)).mean()
-        optimizer.zero_grad()
-        scaler.scale(triplet + cross_entropy_loss(logits.float(), labels, 16)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        yield
+Job = tuple[str, str, dict[str, object]]  # its kind, its run's name, and its options
 
 
-def plain_speed(tree: Path, classes: int, workers: int, windows: int) -> float:
-    """Steps a second, with pinned memory and cuDNN's search for the fastest kernels."""
-    steps = plain_loop(pickle_loader(tree, workers=workers, pin_memory=True), classes)
-    speeds = []
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        for _ in range(windows + 1):
-            start = time.perf_counter()
-            list(islice(steps, WINDOW))
-            torch.cuda.synchronize()
-            speeds.append(WINDOW / (time.perf_counter() - start))
-    return statistics.median(speeds[1:])
+def measure(
+    checkout: Path, tree: Path, folder: Path, jobs: list[Job]
+) -> Iterator[dict[str, float]]:
+    """Each job's result, from a process and a store of that checkout's own."""
+    root, environment = folder / "store", os.environ.copy()
+    environment["PYTHONPATH"] = os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])
+    options = {"cwd": checkout, "env": environment, "text": True}
+    ingest = [sys.executable, "-m", "ccgr_data", "ingest", tree, "--to", root]
+    subprocess.run(ingest, check=True, capture_output=True, **options)
+    listed = json.dumps([(kind, str(root), str(folder / run), given) for kind, run, given in jobs])
+    line = [sys.executable, HERE / "benchmarks/gpu_jobs.py", listed]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, **options) as process:
+        yield from map(json.loads, process.stdout)
 
 
-def our_speed(root: Any, out: Path, windows: int, **options: Any) -> tuple[float, float]:
-    """Steps a second and the mean share of time spent waiting, from the run's own log."""
-    recipe = Recipe.paper("gaitbase", steps=WINDOW * (windows + 1))
-    train(recipe, out, root, settings=Settings(log_every=WINDOW, score=False, **options))
-    lines = read_log(out)[1:]
-    speed = statistics.median(line["sequences_per_second"] for line in lines) / 128
-    return speed, statistics.mean(line["data_wait"] for line in lines)
+def jobs_for(models: list[str], compiled: list[str], *, ours: bool) -> list[Job]:
+    jobs: list[Job] = [
+        ("steps", model, {"model": model, "readings": 4, "compiled": False}) for model in models
+    ]
+    # The release is slow enough to show its speed on a part of the test set.
+    embedding = {"subjects": "601-1000" if ours else "601-650", "check": ours}
+    jobs += [("embedding", model, embedding) for model in EMBEDDED if model in models]
+    return jobs + [
+        ("steps", f"{model} compiled", {"model": model, "readings": 10, "compiled": True})
+        for model in compiled
+    ]
 
 
-def serve(folder: Path) -> str:
-    """Serve a store on loopback until the program ends, to stand for a remote root."""
-    application = web.Application()
-    application.router.add_static("/", folder)
-    runner, loop = web.AppRunner(application), asyncio.new_event_loop()
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return f"http://127.0.0.1:{runner.addresses[0][1]}"
-
-
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tree", type=Path)
-    parser.add_argument("--windows", type=int, default=4, help=f"readings of {WINDOW} steps")
+    parser.add_argument("--release", type=Path, help="A checkout to time beside this one.")
     parser.add_argument(
-        "--workers", type=int, nargs="+", default=[4, 8], help="the plain loop's; best counts"
+        "--models", nargs="*", default=list(MODELS), help="Timed without compiling."
     )
+    parser.add_argument("--compile", nargs="*", default=list(MODELS), help="Timed compiled too.")
     given = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
-
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        store, cache = scratch / "store", {"cache": scratch / "cache"}
-        ingest([given.tree], Location(store))
-        classes = len(CCGR(store).subjects)
-        plain = max(plain_speed(given.tree, classes, n, given.windows) for n in given.workers)
-        url = serve(store)
-        CCGR(url, **cache).download()
-        cases = {
-            "ccgr train, disk": (store, {}),
-            "ccgr train, warm cache": (url, {"loader": cache}),
-            "with --compile, disk": (store, {"compile": True}),
-        }
-        ours = {
-            case: our_speed(root, scratch / case, given.windows, **options)
-            for case, (root, options) in cases.items()
-        }
-
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print(f"{'':22}{'steps/s':>8}{'ratio':>7}{'data wait':>11}")
-    print(f"{'plain loop':22}{plain:8.2f}")
-    for case, (speed, wait) in ours.items():
-        print(f"{case:22}{speed:8.2f}{speed / plain:7.2f}{wait:11.2%}")
-    targets = {
-        "twice the plain loop": ours["ccgr train, disk"][0] >= 2 * plain,
-        "under 2% waiting": all(wait < 0.02 for _, wait in ours.values()),
-    }
-    for target, met in targets.items():
-        print(f"{target}: {'met' if met else 'MISSED'}")
-    return 0 if all(targets.values()) else 1
+
+    sides = {"ours": (HERE, jobs_for(given.models, given.compile, ours=True))}
+    if given.release:
+        compared = [model for model in STEP_TARGETS if model in {*given.models, *given.compile}]
+        sides["release"] = (given.release.resolve(), jobs_for(compared, [], ours=False))
+    results = {}
+    with tempfile.TemporaryDirectory() as name:
+        tree = stores.link_tree(given.tree, stores.mini_codes(970), Path(name) / "tree")
+        for side, (checkout, jobs) in sides.items():
+            found = measure(checkout, tree, Path(name) / side, jobs)
+            for (kind, run, _), result in zip(jobs, found, strict=True):
+                results[side, kind, run] = result
+                print(f"    {side}, {run}: {describe(result)}", flush=True)
+        if "gaitbase" in given.models:
+            plain = plain_loop.seconds_a_step(tree, 571)
+            print(f"    plain loop, gaitbase: {plain * 1e3:.1f} ms a step")
+    judge_all(results)
+
+
+def describe(result: dict[str, float]) -> str:
+    if "speed" in result:
+        return f"embeds {result['speed']:,.0f} frames a second, over {result['frames']:,} frames"
+    return (
+        f"{result['seconds'] * 1e3:.1f} ms a step, {result['wait']:.2%} waiting for data, "
+        f"{result['start']:.0f} s to start"
+    )
+
+
+def judge_all(results: dict[tuple[str, str, str], dict[str, float]]) -> None:
+    for (side, kind, run), result in results.items():
+        release = results.get(("release", kind, run.split()[0]))
+        if side == "ours" and kind == "embedding":
+            judge(f"{run}, largest error of an embedding x 1000", result["error"] * 1e3, at_most=2)
+            if release:
+                judge(
+                    f"{run}, embedding / release", result["speed"] / release["speed"], at_least=2.5
+                )
+        elif side == "ours":
+            judge(f"{run}, % waiting for data", 100 * result["wait"], at_most=1)
+            if release and (side, kind, f"{run} compiled") not in results:
+                target = round(STEP_TARGETS[run.split()[0]], 2)
+                judge(f"{run} / release", release["seconds"] / result["seconds"], at_least=target)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

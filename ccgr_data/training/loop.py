@@ -13,7 +13,7 @@ from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
-from ccgr_data.evaluation import GridReport, RetrievalReport, load_embeddings
+from ccgr_data.evaluation import GridReport, RetrievalReport, load_embeddings, load_report
 from ccgr_data.roots import Root, open_store
 from ccgr_data.training import embedding
 from ccgr_data.training.checkpoints import Checkpoint
@@ -184,6 +184,8 @@ def _keep_if_current(folder: Path, stamp: str) -> bool:
 
 
 def _report(folder: Path, stamp: str, device: torch.device) -> AnyReport | None:
+    if (folder / SCORES).exists():
+        return load_report(folder)
     with saving(folder / STAMP):
         (folder / STAMP).write_text(stamp)
     try:
