@@ -2,12 +2,15 @@
 
 import io
 import json
+import os
 import tarfile
 from pathlib import Path
 
+import lz4.frame
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import webdataset
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,13 +19,14 @@ from ccgr_data import CCGR, DataError
 from ccgr_data.store import Location, Store
 from ccgr_data.store.codec import decode_array, encode_array
 from ccgr_data.store.codecs import CODECS
-from ccgr_data.store.index import decode_index, encode_index
+from ccgr_data.store.index import decode_frame_shapes, decode_index, encode_index
 from ccgr_data.store.manifest import parse_manifest
 from ccgr_data.verify import verify
-from tests import trees
+from tests import processes, trees
 from tests.fuzzing import mutations
 
 FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_2 = Path(__file__).parent / "format-2"
 
 
 def test_shards_and_index_are_readable_without_this_package(root):
@@ -53,6 +57,42 @@ def test_a_store_of_format_1_opens_whole():
             values = sample[modality].flatten().tolist()
             assert values == [(first + n) % 256 for n in range(len(values))]
         assert sample["pose"][1, 0].tolist() == [first + 61, first + 62, first + 63]
+
+
+def test_a_store_of_format_2_opens_whole():
+    """Never regenerate this store either."""
+    assert verify(FORMAT_2).ok
+    store = Store(Location(FORMAT_2))
+    assert (store.manifest.version, store.mini, store.codec("pose").name) == (2, False, "lz4")
+    shapes = store.frame_shapes("parsing", store.rows("parsing"))
+    assert {shape: len(codes) for shape, codes in shapes.items()} == {(4, 6): 2, (8, 6): 1}
+    ds = CCGR(FORMAT_2, modality=["parsing", "pose"], split="all")
+    assert ds.table["key"].to_pylist() == ["0001/BG/L1-090", "0001/NM2/overhead", "0601/CL/L4-045"]
+    assert (ds.synthetic, ds.gallery, ds[0]["age"]) == (True, ("0601/CL/L4-045",), 12)
+    for first, sample in enumerate(ds):
+        for modality, count in (("parsing", (48, 48, 96)[first]), ("pose", 102)):
+            assert sample[modality].flatten().tolist() == list(range(first, first + count))
+
+
+def test_webdataset_reads_lz4_shards():
+    [sample] = webdataset.WebDataset(str(FORMAT_2 / "parsing/0601.tar"), shardshuffle=False)
+    frame = sample["parsing.npy.lz4"]
+    data = lz4.frame.decompress(frame)
+    assert lz4.frame.get_frame_info(frame)["content_size"] == len(data)
+    assert np.load(io.BytesIO(data)).flatten().tolist() == list(range(2, 98))
+
+
+def test_hugging_face_reads_lz4_shards(tmp_path):
+    if not (python := os.environ.get("DATASETS_PYTHON")):
+        pytest.skip("set DATASETS_PYTHON to a Python with datasets and lz4, as .ci/run does")
+    code = """
+import datasets, numpy
+[row] = datasets.load_dataset("webdataset", data_files="0601.tar", split="train", streaming=True)
+print(numpy.ravel(row["parsing.npy.lz4"]).tolist())
+"""
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "PYTHONPATH": ""}
+    out = processes.python("-c", code, env=offline, interpreter=python, cwd=FORMAT_2 / "parsing")
+    assert json.loads(out) == list(range(2, 98))
 
 
 def manifest_with(root, change):
@@ -121,3 +161,23 @@ def test_a_damaged_member_gives_our_own_error(npy):
         assert decode_array("parsing", zstandard.compress(npy), CODECS["zstd"]).dtype == np.uint8
     except DataError as error:
         assert str(error).startswith(("is ", "has ", "holds ", "claims "))
+
+
+@settings(max_examples=300)
+@given(mutations(encode_array(np.ones((2, 4, 4), np.uint8), CODECS["lz4"])))
+def test_a_damaged_lz4_frame_gives_our_own_error(frame):
+    try:
+        assert decode_array("parsing", frame, CODECS["lz4"]).dtype == np.uint8
+    except DataError as error:
+        assert str(error).startswith(("is ", "has ", "holds ", "claims "))
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_damaged_frame_shapes_give_our_own_error(data):
+    [index] = (FORMAT_2 / "parsing").glob("*.parquet")
+    try:
+        shapes = decode_frame_shapes(data.draw(mutations(index.read_bytes())), 3, "here")
+        assert len(shapes.to_list()) == 3
+    except DataError as error:
+        assert str(error).startswith("The index here is damaged")
