@@ -90,6 +90,7 @@ def floors(root: Path) -> dict[tuple[str, int], float]:
     store, trials = Store(Location(root)), {}
     for modality in ALL:
         rows = np.random.default_rng(0).permutation(store.rows(modality))[:1280]
+        rows = np.resize(rows, 1280)
         batches = [store.read(modality, part) for part in np.split(rows, 10)]
         for threads in (1, cores()):
             trials[modality, threads] = per_item(partial(bare_zstd, cycle(batches), threads), 40)

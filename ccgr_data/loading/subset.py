@@ -115,8 +115,8 @@ class Subset:
         codes = self.codes[numbers]
         subjects, walks, views = (part.tolist() for part in unpack(codes))
         columns: Columns = {
+            "subject": subjects,  # a number first: Accelerate measures a batch by its first field
             "key": list(map(format_key, codes.tolist())),
-            "subject": subjects,
             "label": [self._labels[subject] for subject in subjects],
             "covariate": [WALKS[walk].covariate for walk in walks],
             "walk": [WALKS[walk].name for walk in walks],

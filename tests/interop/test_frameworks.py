@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader
 
 from ccgr_data import CCGR
 from tests import processes
@@ -133,3 +134,9 @@ def test_accelerate(root, tmp_path):
         assert ["prepare(DataLoader(ds.indexed()" in text for text in rank["refusals"]] == [
             True
         ] * 8
+
+
+def test_on_one_rank_accelerate_may_prepare_the_dataset_itself(root):
+    accelerate = pytest.importorskip("accelerate")
+    loader = accelerate.Accelerator(cpu=True).prepare(DataLoader(CCGR(root, frames=2), 4))
+    assert [key for batch in loader for key in batch["key"]] == TRAIN_KEYS
