@@ -43,9 +43,13 @@ def leftover(parts: Sequence[str]) -> Leftover | None:
     """What a file stands for, given that it is not data itself."""
     *folders, name = parts
     if not name.startswith("._") and (match := _DATA_WITH_ENDING.fullmatch(name.lower())):
-        with suppress(DataError):
+        try:
             if found := layout.identify((*folders, match[1])):
                 return Leftover(_UNFINISHED, range(found[1], found[1] + 1), found[0])
+        except layout.UnknownFolderError:
+            raise
+        except DataError:
+            pass  # its name does not say what it would hold, so its folder decides
     if layout.is_clutter(name) or _NOTE.fullmatch(name.lower()):
         return None
     for levels in (1, 2):  # frames are often kept in a folder of their own

@@ -55,6 +55,7 @@ def stored_keys(root):
             )
         ),
         (f"{EMPTY_VIEW}/x.pkl.baiduyun.p.downloading", EMPTY_VIEW, "none is a pickle"),
+        ("1/XX1/0_3.avi/0_3sil.pkl.part", "1/XX1", "is not in the catalog"),
         (f"{EMPTY_VIEW}/90_3sil.npy", EMPTY_VIEW, "none is a pickle"),
         (f"{EMPTY_VIEW}/frames/001.png", EMPTY_VIEW, "none is a pickle"),
         (f"{EMPTY_VIEW}/0_3sil-601-BG1.pkl", None, "subject 601 and walk 'BG1' and view '0_3'"),
