@@ -12,8 +12,7 @@ from ccgr_data.evaluation.points import Floats
 
 Interval = tuple[float, float]
 
-_DRAWS = 4000
-_DRAWS_AT_ONCE = 250
+_ROUNDS, _DRAWS_AT_ONCE = 16, 250
 
 
 class Tally(NamedTuple):
@@ -25,20 +24,23 @@ class Tally(NamedTuple):
     def percent(self) -> float:
         return float(100 * (self.sums.sum() / self.weights.sum()))
 
+    def resampled(self) -> Floats:
+        """The figure for each draw of subjects. Tallies of the same subjects get the same draws."""
+        rng, count = np.random.default_rng(0), len(self.weights)
+        draws = (rng.integers(count, size=(_DRAWS_AT_ONCE, count)) for _ in range(_ROUNDS))
+        return 100 * np.concatenate([self.sums[d].sum(1) / self.weights[d].sum(1) for d in draws])
+
     def interval(self) -> Interval | None:
-        """None with one subject, who shows nothing of how subjects differ."""
-        count = len(self.weights)
-        if count < 2:
-            return None
-        rng = np.random.default_rng(0)
-        draws = (
-            rng.integers(count, size=(_DRAWS_AT_ONCE, count))
-            for _ in range(_DRAWS // _DRAWS_AT_ONCE)
-        )
-        figures = np.concatenate([self.sums[d].sum(1) / self.weights[d].sum(1) for d in draws])
-        # Plain percentiles are too narrow for few subjects. They are widened as Student's t is.
-        z = NormalDist().inv_cdf(0.975)
-        t = z + (z**3 + z) / (4 * (count - 1))
-        tail = NormalDist().cdf(-t * (count / (count - 1)) ** 0.5)
-        low, high = 100 * np.quantile(figures, [tail, 1 - tail])
-        return float(low), float(high)
+        return interval_of(self.resampled(), len(self.weights))
+
+
+def interval_of(resampled: Floats, subjects: int) -> Interval | None:
+    """None with one subject, who shows nothing of how subjects differ."""
+    if subjects < 2:
+        return None
+    # Plain percentiles are too narrow for few subjects. They are widened as Student's t is.
+    z = NormalDist().inv_cdf(0.975)
+    t = z + (z**3 + z) / (4 * (subjects - 1))
+    tail = NormalDist().cdf(-t * (subjects / (subjects - 1)) ** 0.5)
+    low, high = np.quantile(resampled, [tail, 1 - tail])
+    return float(low), float(high)

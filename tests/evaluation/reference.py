@@ -4,7 +4,9 @@ from itertools import product
 from statistics import fmean
 
 import numpy as np
+import pytest
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 WALKS = ("NM1", "NM2", "BG", "BG-TC")
 VIEWS = ("L1-000", "L2-090", "overhead")
 KINDS = ("plain", "far", "ties", "identical", "clusters", "dead part", "outlier", "huge", "tiny")

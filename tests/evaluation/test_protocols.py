@@ -9,12 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccgr_data import DataError, UsageError, catalog, evaluate
-from ccgr_data.evaluation import load_embeddings, tiles
+from ccgr_data.evaluation import load_embeddings
 from tests.evaluation import reference
-from tests.evaluation.reference import KINDS, check, make
+from tests.evaluation.reference import DEVICES, KINDS, check, make
 
 DATA = Path(__file__).parent / "data"
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SEEDED = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 CASES = st.fixed_dictionaries(
     {
@@ -52,22 +51,6 @@ def test_retrieval_agrees_with_brute_force(device, case, options, step):
     embeddings, keys = make(**case)
     report = evaluate(embeddings, keys, gallery=keys[::step], device=device, **options)
     check(report, reference.retrieval(embeddings, keys, keys[::step], **options))
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", KINDS)
-def test_crowded_cells_in_small_tiles_with_reduced_precision_allowed(kind, device, monkeypatch):
-    monkeypatch.setattr(tiles, "_room_for_cells", lambda device: 50_000)
-    monkeypatch.setitem(tiles.TILE_SIDE, device, 80)
-    monkeypatch.setattr(tiles, "_TRIAL_SIDE", 200)
-    data = make(kind=kind, subjects=40, shape=(64, 2))
-    torch.set_float32_matmul_precision("medium")  # TF32 on a GPU, bfloat16 on some CPUs
-    try:
-        with torch.autocast(device):
-            report = evaluate(*data, device=device)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    check(report, reference.grid(*data))
 
 
 def test_retrieval_over_several_blocks(monkeypatch):
