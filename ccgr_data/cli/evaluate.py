@@ -33,8 +33,7 @@ def command(
         bool | None,
         typer.Option(
             "--flatten/--by-parts",
-            help="Join the parts into one vector. "
-            "Default: what the file says, else by parts.",
+            help="Join the parts into one vector. Default: what the file says, else by parts.",
             show_default=False,
         ),
     ] = None,

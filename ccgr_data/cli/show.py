@@ -1,29 +1,50 @@
+"""`ccgr show`."""
+
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ccgr_data.cli.options import RootArgument, with_filters
+from ccgr_data.cli.options import with_filters
+from ccgr_data.errors import UsageError
+
+if TYPE_CHECKING:
+    from ccgr_data.catalog.selection import Selection
 
 
 @with_filters
 def command(
-    root: RootArgument = None,
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ROOT|RUN]",
+            help="A store, or a scored run. Default: $CCGR_ROOT, then your data folder.",
+            show_default=False,
+        ),
+    ] = None,
     *,
     filters: dict[str, Any],
     out: Annotated[Path, typer.Option(help="A .png or .jpg contact sheet, or a .gif animation.")],
+    root: Annotated[
+        str | None, typer.Option(help="A run's store. Default: the one that was embedded.")
+    ] = None,
     modality: Annotated[
         list[str] | None,
-        typer.Option(help="Such as parsing,pose. Default: the store's first, usually silhouette."),
+        typer.Option(help="Such as parsing,pose. Default: the run's, or the store's first."),
     ] = None,
-    limit: Annotated[int, typer.Option(min=1, max=2000, help="The most sequences to draw.")] = 36,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=2000, help="The most to draw. Default: 36 sequences, or 12 probes."
+        ),
+    ] = None,
     frames: Annotated[
         int | None,
         typer.Option(min=1, help="Of each sequence. Default: 4; 1 by layer; 50 in a GIF."),
     ] = None,
     size: Annotated[int, typer.Option(min=16, max=1024, help="A frame's side, in pixels.")] = 64,
 ) -> None:
-    """Draw a selection, from both splits unless you name one.
+    """Draw a selection, from both splits unless you name one, or a run's worst probes.
 
     One subject's walk, such as --subjects 1 --covariates NM1, is laid out by layer and angle.
     """
@@ -36,12 +57,72 @@ def command(
 
     selection, modalities = Selection(**filters), modalities_named(modality)
     animated = canvas.format_of(out) == "GIF"
-    store = open_store(root)
+    if source and _is_run(source):
+        frames = frames or (50 if animated else 4)
+        _show_run(source, root, selection, list(modalities), out, limit or 12, frames, size)
+        return
+    if source and root:
+        raise UsageError(f"--root names a run's store, but {source} holds no scores or embeddings.")
+    store = open_store(source or root)
     sheet = draw_sheet(
-        store, selection, modalities, animated=animated, limit=limit, frames=frames, size=size
+        store, selection, modalities, animated=animated, limit=limit or 36, frames=frames, size=size
     )
     canvas.save(out, sheet.pages)
     origin = " synthetic" if store.synthetic else ""
     stderr.print(f"Drew {len(sheet.shown):,}{origin} sequences in {out}.")
     if sheet.left_out:
         stderr.print(f"Left out {sheet.left_out:,}: narrow the selection, or raise --limit.")
+
+
+def _is_run(source: str) -> bool:
+    """By name, since importing the evaluation package would load torch for a store too."""
+    from ccgr_data._runtime.files import user_path
+    from ccgr_data.store.manifest import MANIFEST
+
+    folder = user_path(source)
+    if "://" in source or (folder / MANIFEST).exists():
+        return False
+    return any((folder / name).is_file() for name in ("scores.json", "embeddings.npz"))
+
+
+def _show_run(
+    run: str,
+    root: str | None,
+    selection: "Selection",
+    modalities: list[str],
+    out: Path,
+    limit: int,
+    frames: int,
+    size: int,
+) -> None:
+    from ccgr_data._runtime.files import user_path
+    from ccgr_data._runtime.progress import stderr
+    from ccgr_data.evaluation import load_report
+    from ccgr_data.evaluation.failures import worst_probes
+    from ccgr_data.roots import open_store
+    from ccgr_data.viewing import canvas
+    from ccgr_data.viewing.failures import draw_failures
+
+    report = load_report(run)
+    origin = report.provenance
+    store = open_store(root or (origin.root if origin else None))
+    if store.synthetic != report.synthetic:
+        raise UsageError(
+            f"Of {run} and {store.location}, only one is synthetic, so their keys name different "
+            "people. Name the store that was embedded with --root."
+        )
+    failures = worst_probes(report, user_path(run), selection, limit)
+    if not failures:
+        stderr.print(f"None of these probes fails, so {out} is not written.")
+        return
+    seen = [name for name in store.shards if origin and name in origin.modality.split(",")]
+    modalities = modalities or seen or [*store.shards][:1]
+    title = "; ".join(filter(None, [f"The worst probes, {report.protocol} protocol", report.leak]))
+    animated = canvas.format_of(out) == "GIF"
+    canvas.save(
+        out,
+        draw_failures(
+            store, failures, modalities, title, animated=animated, frames=frames, size=size
+        ),
+    )
+    stderr.print(f"Drew the {len(failures)} worst probes in {out}.")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import pyarrow as pa
 from pydantic import Field, JsonValue
 from rich.console import Console
 from rich.table import Table
@@ -69,9 +70,14 @@ class Report(Scores):
 
         report.subset(containing="CL", age=">60").headline
         """
+        return Group.of(self.probes_in(Selection(**filters)))
+
+    def probes_in(self, selection: Selection) -> pa.Table:
+        """The selected rows of `per_probe`."""
         codes = codes_of(self.per_probe)
-        chosen = Selection(**filters).mask(codes, people_of(self.per_probe), lambda: codes)
-        return Group.of(self.per_probe.filter(chosen))
+        return self.per_probe.filter(
+            selection.mask(codes, people_of(self.per_probe), lambda: codes)
+        )
 
     def covariate_curve(self) -> dict[int, Group]:
         """Figure 9: for each N that adds probes, the figures of the preset `covariates-N`."""

@@ -1,6 +1,7 @@
 """Reading a saved report again."""
 
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,10 +12,15 @@ from ccgr_data.evaluation.report import GridReport, RetrievalReport
 from ccgr_data.evaluation.saving import PROBES, REPORT_KEY, SCORES
 
 
+def report_folder(given: AnyPath) -> Path:
+    """A report is named by its folder, or by one of its two main files."""
+    path = user_path(given)
+    return path.parent if path.name in (SCORES, PROBES) else path
+
+
 def load_report(folder: AnyPath) -> GridReport | RetrievalReport:
     """The report that `report.save(folder)`, `ccgr evaluate --out` or `ccgr train` wrote."""
-    path = user_path(folder)
-    path = path.parent if path.name in (SCORES, PROBES) else path
+    path = report_folder(folder)
     remedy = f"Score it with: ccgr evaluate EMBEDDINGS_OR_RUN --out {path}"
     if absent := [name for name in (SCORES, PROBES) if not (path / name).is_file()]:
         raise UsageError(
