@@ -1,34 +1,50 @@
-"""The hard protocol against scoring one pair of cells at a time, as the authors' script does.
+"""The hard protocol beside plain float32 tiles and, if you name one, an earlier release.
 
-    python -m benchmarks.evaluation [--device cuda] [--cells 1782] [--data isotropic]
+    python -m benchmarks.evaluation [--device cuda] [--cells 1782] [--gpu-gb 12] [--release PATH]
 
 The embeddings are synthetic: 399 subjects, 256 x 16 float32. We score every pair of cells from a
-file, reading and checks included. The baseline's time is that of a sample of the pairs, scaled up.
-It picks rows by comparing names over a full-size list, with each probe cell picked only once.
+file, reading and checks included. The plain tiles start from embeddings already on the device.
+They and the release score fewer cells, and each time is also scaled to the full grid.
 """
 
 import argparse
-import resource
+import os
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from itertools import product
+from collections.abc import Iterator
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from benchmarks.harness import judge
 from ccgr_data import catalog
 from ccgr_data.evaluation import load_embeddings, save_embeddings
+from ccgr_data.evaluation.averages import grid_averages
+from ccgr_data.evaluation.grid import COLUMNS, Grid
+from ccgr_data.evaluation.inputs import sequence_codes
+from ccgr_data.evaluation.probes import probe_table
+from ccgr_data.evaluation.scores import headline_fields
+from ccgr_data.evaluation.tiles import RANKS
 
 SUBJECTS = [subject.id for subject in catalog.SUBJECTS if subject.split == "test"]
 SHAPE = (256, 16)
-NAMES = 650_000
 CELLS = len(catalog.WALKS) * len(catalog.VIEWS)
 #: Directions of variation, and the noise that gives a rank-1 near the paper's 30 to 60%. Isotropic
-#: noise is the screen's worst case short of collapse: all distances lie within a few percent.
+#: noise has the most near ties short of collapse: all distances lie within a few percent.
 DATA = {"low-rank": (128, 1.5), "isotropic": (4096, 4.5), "collapsed": (1, 0.0)}
+
+RELEASE = """
+import sys, time, torch
+from ccgr_data.evaluation import load_embeddings
+torch.zeros(1, device=sys.argv[2])
+start = time.perf_counter()
+report = load_embeddings(sys.argv[1]).evaluate("hard", device=sys.argv[2])
+print(time.perf_counter() - start, report.rank1_hard)
+"""
 
 Cell = tuple[catalog.Walk, catalog.View]
 
@@ -51,75 +67,129 @@ def make_cells(count: int, data: str, device: torch.device) -> Iterator[torch.Te
         yield ((walkers if directions == values else walkers @ basis) + offset).view(-1, *SHAPE)
 
 
-class Baseline:
-    def __init__(self, embeddings: np.ndarray, cells: list[Cell], device: torch.device) -> None:
-        self.embeddings, self.device = embeddings, device
-        self.subjects = np.tile(np.array(SUBJECTS).astype(str), len(cells))
-        padding = [""] * (NAMES - len(embeddings))
-        self.walks = np.array([walk.folder for walk, _ in cells for _ in SUBJECTS] + padding, "U11")
-        self.views = np.array([view.folder for _, view in cells for _ in SUBJECTS] + padding)
-
-    def pick(self, cell: Cell) -> tuple[torch.Tensor, np.ndarray]:
-        rows = np.flatnonzero((self.walks == cell[0].folder) & (self.views == cell[1].folder))
-        block = torch.from_numpy(self.embeddings[rows]).to(self.device)
-        return block.permute(2, 0, 1).contiguous(), self.subjects[rows]
-
-    def rank1(self, probe: Cell, galleries: list[Cell]) -> list[float]:
-        x, probe_subjects = self.pick(probe)
-        scores = []
-        for gallery in galleries:
-            y, gallery_subjects = self.pick(gallery)
-            distances = sum(torch.cdist(a, b) for a, b in zip(x, y, strict=True)) / len(x)
-            nearest = distances.sort(1).indices[:, :5].cpu().numpy()
-            found = np.cumsum(gallery_subjects[nearest] == probe_subjects[:, None], 1) > 0
-            scores.append(100 * found[:, 0].mean())
-        return scores
+def keys_of(cells: list[Cell]) -> list[str]:
+    return [f"{s:04d}/{walk.name}/{view.name}" for walk, view in cells for s in SUBJECTS]
 
 
-def run(cells: list[Cell], data: str, device: torch.device, clock: Callable[[], float]) -> None:
-    keys = [f"{subject}/{walk.name}/{view.name}" for walk, view in cells for subject in SUBJECTS]
-    pairs = sum(probe[1] is not gallery[1] for probe, gallery in product(cells, cells))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "embeddings.npz"
-        save_embeddings(path, make_cells(len(cells), data, device), keys, synthetic=True)
-        start = clock()
-        stored = load_embeddings(path)
-        report = stored.evaluate("hard", device=device)
-        ours = clock() - start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        extra = peak * (1 if sys.platform == "darwin" else 1024) - stored.embeddings.nbytes
-        on_gpu = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+def pairs_of(cells: list[Cell]) -> int:
+    return sum(one[1] is not other[1] for one, other in combinations(cells, 2))
 
-        baseline, views = Baseline(stored.embeddings, cells, device), len(catalog.VIEWS)
-        baseline.rank1(cells[0], cells[1:3])  # warm up
-        start, gaps = clock(), []
-        for probe in cells[views : 2 * views : 4]:  # NM2 against NM1, which the report also has
-            galleries = [cell for cell in cells[:views] if cell[1] is not probe[1]]
-            expected = [report.view_pairs[probe[1].name][view.name] for _, view in galleries]
-            gaps.extend(np.abs(np.subtract(baseline.rank1(probe, galleries), expected)))
-        theirs = (clock() - start) / len(gaps) * pairs
 
-    print(f"{data} synthetic embeddings, {len(cells)} cells, {pairs:,} pairs, on {device}", end="")
-    print(f" with {torch.get_num_threads()} thread(s); rank-1 hard {report.rank1_hard:.2f}%")
-    print(f"  baseline  {theirs / pairs * 1e3:8.3f} ms a pair (from {len(gaps)} pairs)")
-    print(f"  ccgr-data {ours / pairs * 1e3:8.3f} ms a pair ({ours:.1f} s): {theirs / ours:.1f}x")
-    print(f"  rank-1 differs from the baseline's by {np.mean(gaps):.4f} a pair on average")
-    print(f"  peak memory beyond the embeddings, with Python and PyTorch: {extra / 1e9:.2f} GB")
-    if on_gpu:
-        print(f"  peak GPU memory: {on_gpu / 1e9:.2f} GB")
+def show(name: str, seconds: float, pairs: int) -> float:
+    each, full = seconds / pairs, pairs_of(choose_cells(CELLS))
+    print(f"  {name:<20}{seconds:8.1f} s for {pairs:>9,} pairs; {each * full:9,.0f} s for the grid")
+    return each
+
+
+def plain_tiles(embeddings: np.ndarray, device: torch.device) -> float:
+    """Seconds a pair of cells: one batched product a tile, and both directions counted from it."""
+    side, count, tiles = 6 if device.type == "cuda" else 1, len(SUBJECTS), 300
+    block = torch.tensor(embeddings[: 2 * side * count], device=device).permute(2, 0, 1)
+    a, b = (half.contiguous() for half in block.chunk(2, 1))
+    a_squares, b_squares = a.square().sum(2)[:, :, None], b.square().sum(2)[:, None]
+
+    def tile() -> torch.Tensor:
+        squares = torch.baddbmm(a_squares + b_squares, a, b.mT, alpha=-2)
+        distances = squares.clamp_min_(0).sqrt_().sum(0).view(side, count, side, count)
+        match = distances.diagonal(dim1=1, dim2=3)
+        ranks = (distances <= match.mT[..., None]).sum(3), (distances <= match[:, None]).sum(1)
+        return sum((rank <= k).sum() for rank in ranks for k in (1, 5))
+
+    int(tile())
+    start = time.perf_counter()
+    int(sum(tile() for _ in range(tiles)))
+    return show("plain float32 tiles", time.perf_counter() - start, tiles * side**2)
+
+
+def release(checkout: Path, embeddings: np.ndarray, device: torch.device, folder: Path) -> float:
+    """Seconds a pair of cells, on a file with nothing in it that an earlier release lacks."""
+    cells = choose_cells(min(len(embeddings) // len(SUBJECTS), 66 if device.type == "cpu" else 132))
+    path, keys = folder / "fewer.npz", keys_of(cells)
+    np.savez(path, embeddings=embeddings[: len(keys)], keys=keys)
+    command = [sys.executable, "-c", RELEASE, str(path), str(device)]
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
+    seconds, theirs = map(
+        float, subprocess.check_output(command, cwd=folder, env=environment).split()
+    )
+    each = show("the release", seconds, pairs_of(cells))
+    ours = load_embeddings(path).evaluate("hard", device=device).rank1_hard
+    print(f"  On those cells its rank-1 hard is {theirs:.5f}, and ours is {ours:.5f}.")
+    return each
+
+
+def run(
+    cells: list[Cell],
+    data: str,
+    device: torch.device,
+    checkout: Path | None,
+    folder: Path,
+    cap: float | None,
+) -> None:
+    path = folder / "embeddings.npz"
+    save_embeddings(path, make_cells(len(cells), data, device), keys_of(cells), synthetic=True)
+    if cap:
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap * 1e9 / total), device.index or 0)
+
+    start = time.perf_counter()
+    stored = load_embeddings(path)
+    report = stored.evaluate("hard", device=device)
+    seconds = time.perf_counter() - start
+    print(
+        f"{len(cells)} cells of {data} synthetic embeddings on {device}, {torch.get_num_threads()} thread(s)"
+    )
+    print(f"  rank-1 hard {report.rank1_hard:.2f}%, in {report.precision}")
+    if device.type == "cuda":
+        print(f"  peak GPU memory {torch.cuda.max_memory_reserved(device) / 1e9:.1f} GB")
+    ours = show("ccgr-data", seconds, pairs_of(cells))
+    reporting = seconds_of_reporting(cells)
+    judge(
+        "plain float32 tiles / ccgr-data", plain_tiles(stored.embeddings, device) / ours, at_least=1
+    )
+    judge("each probe's results, % of the time", 100 * reporting / seconds, at_most=10)
+    if len(cells) == CELLS and device.type == "cuda":
+        judge("seconds for the full grid", seconds, at_most=60)
+    if checkout:
+        print(
+            f"  The release takes {release(checkout, stored.embeddings, device, folder) / ours:.1f}x as long."
+        )
+
+
+def seconds_of_reporting(cells: list[Cell]) -> float:
+    """From hits to each probe's result, the figures and their intervals. Any hits take as long."""
+    codes = np.sort(sequence_codes(keys_of(cells), len(cells) * len(SUBJECTS)))
+    chosen = np.ones(len(codes), bool)
+    grid = Grid(codes, chosen, 1, easy=False)
+    hits = np.ones((len(cells), COLUMNS, len(RANKS), grid.members.shape[1]), np.uint8)
+    start = time.perf_counter()
+    columns, _ = grid_averages(grid.by_sequence(hits), codes, chosen, easy=False)
+    headline_fields(probe_table(codes, {}, columns))
+    return time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu", type=torch.device)
-    parser.add_argument("--cells", default=165, type=int, help=f"from 66 to {CELLS}; 6.5 MB each")
+    parser.add_argument("--cells", default=132, type=int, help=f"from 66 to {CELLS}; 6.5 MB each")
     parser.add_argument("--data", default="low-rank", choices=DATA)
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
-    arguments = parser.parse_args()
-    if not 66 <= arguments.cells <= CELLS:
+    parser.add_argument("--gpu-gb", type=float, help="use no more GPU memory than this, such as 12")
+    parser.add_argument("--release", type=Path, help="a checkout of an earlier release")
+    given = parser.parse_args()
+    if not 66 <= given.cells <= CELLS:
         parser.error(f"--cells runs from 66 to {CELLS}")
-    clock = time.process_time if arguments.cpu_time else time.perf_counter
-    run(choose_cells(arguments.cells), arguments.data, arguments.device, clock)
+    if given.gpu_gb and given.device.type != "cuda":
+        parser.error("--gpu-gb needs --device cuda")
+    if given.release and not (given.release / "ccgr_data").is_dir():
+        parser.error(f"{given.release} has no folder ccgr_data")
+    with tempfile.TemporaryDirectory() as folder:
+        run(
+            choose_cells(given.cells),
+            given.data,
+            given.device,
+            given.release,
+            Path(folder),
+            given.gpu_gb,
+        )
 
 
 if __name__ == "__main__":

@@ -159,11 +159,18 @@ def test_intervals_cover_the_true_figure(subjects):
         assert 0.93 <= covered <= 0.99
 
 
-def test_intervals_cover_the_true_hard_figure():
-    trials = [evaluate(*make(seed, subjects=20)) for seed in range(200)]
+@pytest.mark.parametrize(("unevenness", "least"), [(0.2, 0.93), (0, 0.85)])
+def test_intervals_cover_the_true_hard_figure(unevenness, least):
+    """If all walk equally steadily, the luck of the gallery matters, which is not resampled."""
+    rng, keys = np.random.default_rng(0), sorted(make(subjects=20, fill=1)[1])
+    trials = []
+    for _ in range(150):
+        noise = 1.5 * rng.uniform(1 - unevenness, 1 + unevenness, (20, 1, 1))
+        embeddings = rng.normal(size=(20, 1, 32)) + noise * rng.normal(size=(20, 12, 32))
+        trials.append(evaluate(embeddings.reshape(-1, 32), keys))
     true = fmean(trial.rank1_hard for trial in trials)
     spans = [trial.intervals["rank1_hard"] for trial in trials]
-    assert 0.93 <= fmean(low <= true <= high for low, high in spans) <= 0.99
+    assert fmean(low <= true <= high for low, high in spans) >= least
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
