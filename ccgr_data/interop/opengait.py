@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from ccgr_data.catalog import VIEWS, WALKS
@@ -18,10 +17,13 @@ from ccgr_data.catalog.selection import Selection, as_list
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.subset import Subset
 from ccgr_data.modalities import MODALITIES, modality_named
+from ccgr_data.modalities.base import Array
 from ccgr_data.roots import open_store
 from ccgr_data.store.partition import read_partition
 
-Item = tuple[list[NDArray[Any]], list[Any]]
+#: A label, a type, a view and a list of paths.
+Info = list[str | list[str]]
+Item = tuple[list[Array], Info]
 
 
 class DataSet(Dataset[Item]):
@@ -63,7 +65,7 @@ class DataSet(Dataset[Item]):
         self.views_set = sorted(set(self.views_list))
 
     @cached_property
-    def seqs_info(self) -> list[list[Any]]:
+    def seqs_info(self) -> list[Info]:
         return [self._info(index) for index in range(len(self))]
 
     def __len__(self) -> int:
@@ -78,13 +80,13 @@ class DataSet(Dataset[Item]):
             arrays.append(np.require(array, requirements=["W"]))
         return arrays, self._info(index)
 
-    def _info(self, index: int) -> list[Any]:
+    def _info(self, index: int) -> Info:
         key = format_key(self._subset.codes[self._order[index]])
         paths = [f"{self._subset.store.location}/{name}/{key}" for name in self._subset.rows]
         return [self.label_list[index], self.types_list[index], self.views_list[index], paths]
 
 
-def _modalities(data_in_use: Any) -> list[str]:
+def _modalities(data_in_use: object) -> list[str]:
     names = as_list(data_in_use)
     if not all(isinstance(name, str) for name in names):
         raise UsageError(

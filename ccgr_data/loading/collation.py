@@ -50,7 +50,8 @@ def _collate(
             batch[name] = _collate(values, keys, of_modalities)
         elif is_array and (unequal or name in MODALITIES):
             batch[name] = _pad(name, keys, lengths, list(map(torch.as_tensor, values)))
-            if name in MODALITIES or lengths not in of_modalities.values():
+            has_lengths = lengths in of_modalities.values() or f"{name}_length" in samples[0]
+            if name in MODALITIES or not has_lengths:
                 batch[f"{name}_length"] = torch.tensor(lengths)
         elif unequal:
             raise UsageError(

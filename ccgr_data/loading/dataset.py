@@ -122,15 +122,20 @@ class CCGR(Resumable):
     def __getitem__(self, which: int | str | slice) -> Sample | list[Sample]:
         """By position, a sample with a new clip. By key, with the clip of the current epoch."""
         if isinstance(which, slice):
-            return self.__getitems__(range(len(self))[which])
+            return self._draw(range(len(self))[which])
         if not isinstance(which, str):
-            return self.__getitems__([which])[0]
+            return self._draw([which])[0]
         numbers = np.array([self._subset.find(which)])
         seed = self._sampling.clip_seed(self._passes.current_epoch())
         return self._sampling.decoder.load(numbers, mix(seed, self._subset.codes[numbers]))[0]
 
     def __getitems__(self, wanted: Sequence[int | str]) -> list[Sample]:
         """How a DataLoader over a split of this dataset asks for a batch."""
+        if type(self).__getitem__ is not CCGR.__getitem__:  # a subclass's own must not be bypassed
+            return [self[which] for which in wanted]
+        return self._draw(wanted)
+
+    def _draw(self, wanted: Sequence[int | str]) -> list[Sample]:
         ranks = self._sampling.rank.world_size
         if ranks > 1 and not all(isinstance(which, str) for which in wanted):
             raise UsageError(

@@ -24,7 +24,10 @@ class _Block(NamedTuple):
 
 
 class Memory:
-    """Gives uninitialised tensors, and reuses one's memory once nothing refers to it."""
+    """Gives uninitialised tensors, and reuses one's memory once nothing refers to it.
+
+    In a DataLoader worker they are new shared memory instead, which is all zeros.
+    """
 
     def __init__(self, largest_reused: float = math.inf) -> None:
         self._largest_reused = largest_reused

@@ -35,7 +35,8 @@ def padded(
         else:
             place[...] = group
         done += len(group)
-    if min(lengths) < longest:
+    # Shared memory is always new, so it is zero already, and its pages are costly to touch.
+    if min(lengths) < longest and not batch.is_shared():
         slots[np.arange(longest) >= np.array(lengths)[:, None]] = 0
     return batch
 

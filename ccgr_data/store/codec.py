@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from ccgr_data.errors import DataError
 from ccgr_data.modalities import MODALITIES
-from ccgr_data.modalities.base import Shape
+from ccgr_data.modalities.base import Array, Shape
 from ccgr_data.store.codecs import Codec
 from ccgr_data.store.codecs import Member as Member
 from ccgr_data.store.limits import check_limits
@@ -39,18 +38,18 @@ def check_form(modality: str, shape: Shape, dtype: np.dtype[Any]) -> None:
     check_limits(frames=shape[0], size=math.prod(shape) * dtype.itemsize + 128)
 
 
-def encode_array(array: NDArray[Any], codec: Codec) -> bytes:
+def encode_array(array: Array, codec: Codec) -> bytes:
     buffer = io.BytesIO()
     npy.write_array(buffer, np.ascontiguousarray(array), version=(1, 0), allow_pickle=False)
     return codec.compress(buffer.getbuffer())
 
 
-def decode_array(modality: str, member: Member, codec: Codec) -> NDArray[Any]:
+def decode_array(modality: str, member: Member, codec: Codec) -> Array:
     """The stored array, read-only."""
     return array_in(modality, codec.decompress(member))
 
 
-def array_in(modality: str, data: bytes | memoryview) -> NDArray[Any]:
+def array_in(modality: str, data: bytes | memoryview) -> Array:
     """A view of the array in the bytes of an .npy file."""
     start = _header_size(data)
     shape, dtype, size = _read_header(modality, bytes(data[:start]))

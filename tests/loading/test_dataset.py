@@ -181,6 +181,7 @@ def test_torchs_default_collate_and_ours(root):
     assert batch["pose"].shape == (len(TRAIN_KEYS), 4, 17, 3)
     ds = CCGR(root, modality=ALL)
     assert digests(DataLoader(ds, 7, collate_fn=collate)) == digests(ds.batches(7))
+    assert digests(DataLoader(ds, 7, collate_fn=collate, num_workers=1)) == digests(ds.batches(7))
 
 
 def test_a_sample_may_be_changed_in_place(root):

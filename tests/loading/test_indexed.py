@@ -53,3 +53,11 @@ def test_on_several_ranks_positions_belong_to_indexed(root):
 @pytest.mark.parametrize("part", [slice(3), slice(-2, None), slice(None, None, -9), slice(5, 5)])
 def test_slices_are_lists_of_samples(root, part):
     assert digests(CCGR(root)[part]) == digests(CCGR(root))[part]
+
+
+def test_a_subclasss_own_indexing_is_used_by_a_dataloader(root):
+    class Labels(CCGR):
+        def __getitem__(self, which):
+            return super().__getitem__(which)["label"]
+
+    assert next(iter(DataLoader(Subset(Labels(root), [0, -1]), 2))).tolist() == [0, 4]
