@@ -96,9 +96,12 @@ def test_looking_needs_neither_torch_nor_a_unicode_terminal(uneven, tmp_path):
     commands = [["info", uneven], ["catalog"], ["show", uneven, "--out", str(tmp_path / "a.png")]]
     script = f"""
 import sys
-from ccgr_data.cli import app
+from ccgr_data.cli import main
 for command in {commands!r}:
-    app(command, standalone_mode=False)
+    try:
+        main(command)
+    except SystemExit as stop:
+        assert not stop.code
 sys.exit("torch" in sys.modules)
 """
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
