@@ -1,7 +1,10 @@
 """Joined decoding, slow disks, and stores that change under their readers."""
 
 import io
+import itertools
+import os
 import shutil
+import sys
 import threading
 import time
 
@@ -92,6 +95,19 @@ def test_slow_reads_are_made_many_at_once(root, monkeypatch):
     monkeypatch.setattr(disk, "_read_at", slowly)
     assert digests(CCGR(root).batches(64, threads=1)) == expected
     assert len(readers) > 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes the advice")
+@pytest.mark.parametrize("cold", [False, True])
+def test_ranges_are_announced_only_when_they_come_from_a_disk(root, monkeypatch, cold):
+    store, advised = Store(Location(root)), []
+    rows = store.rows("pose")[:20]
+    expected = store.read("pose", rows)
+    monkeypatch.setattr(disk, "perf_counter", lambda: 0)
+    monkeypatch.setattr(disk, "_blocks_read", itertools.count(step=int(cold)).__next__)
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, *span: advised.append(span[:2]))
+    assert store.read("pose", rows) == expected
+    assert advised == (rows[["offset", "size"]][3:].tolist() if cold else [])
 
 
 @pytest.mark.parametrize("where", ["folder", "s3"])
