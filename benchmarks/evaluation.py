@@ -136,7 +136,8 @@ def run(
     report = stored.evaluate("hard", device=device)
     seconds = time.perf_counter() - start
     print(
-        f"{len(cells)} cells of {data} synthetic embeddings on {device}, {torch.get_num_threads()} thread(s)"
+        f"{len(cells)} cells of {data} synthetic embeddings on {device}, "
+        f"{torch.get_num_threads()} thread(s)"
     )
     print(f"  rank-1 hard {report.rank1_hard:.2f}%, in {report.precision}")
     if device.type == "cuda":
@@ -150,9 +151,8 @@ def run(
     if len(cells) == CELLS and device.type == "cuda":
         judge("seconds for the full grid", seconds, at_most=60)
     if checkout:
-        print(
-            f"  The release takes {release(checkout, stored.embeddings, device, folder) / ours:.1f}x as long."
-        )
+        theirs = release(checkout, stored.embeddings, device, folder)
+        print(f"  The release takes {theirs / ours:.1f} times as long.")
 
 
 def seconds_of_reporting(cells: list[Cell]) -> float:

@@ -13,6 +13,7 @@ from ccgr_data.evaluation.points import Floats
 Interval = tuple[float, float]
 
 _ROUNDS, _DRAWS_AT_ONCE = 16, 250
+_FEWEST_SUBJECTS = 5
 
 
 class Tally(NamedTuple):
@@ -35,8 +36,8 @@ class Tally(NamedTuple):
 
 
 def interval_of(resampled: Floats, subjects: int) -> Interval | None:
-    """None with one subject, who shows nothing of how subjects differ."""
-    if subjects < 2:
+    """None for too few subjects: the truth would often lie outside the range of them all."""
+    if subjects < _FEWEST_SUBJECTS:
         return None
     # Plain percentiles are too narrow for few subjects. They are widened as Student's t is.
     z = NormalDist().inv_cdf(0.975)

@@ -101,7 +101,7 @@ def _headline_sheets(entries: Sequence[Entry]) -> Iterator[Sheet]:
     lines, notes = [], []
     for entry in entries:
         origin = entry.reports[0].provenance
-        labels = [entry.name, *((origin.model, origin.modality) if origin else ("", ""))]
+        labels = [entry.name, f"{origin.model}, {origin.modality}" if origin else ""]
         lines.append(
             Line(labels, [Value(entry.headline[f], entry.deviations.get(f)) for f in figures])
         )
@@ -111,10 +111,10 @@ def _headline_sheets(entries: Sequence[Entry]) -> Iterator[Sheet]:
         paper = published.MINI if protocol == "retrieval" else published.FULL
         for model, row in paper.rows.items():
             values = {f: Value(v, style="") for f, v in zip(paper.figures, row, strict=True)}
-            lines.append(Line(["published", *model], list(map(values.get, figures))))
+            lines.append(Line(["published", ", ".join(model)], list(map(values.get, figures))))
         notes += paper.notes
     title = f"{protocol.capitalize()} protocol, in percent"
-    yield Sheet(title, ["run", "model", "modality"], columns, lines, notes)
+    yield Sheet(title, ["run", "model"], columns, lines, notes)
 
     lines = [
         Line([e.name], [Value(e.headline[f], interval=e.interval(f)) for f in figures])

@@ -12,6 +12,7 @@ from ccgr_data.evaluation.saving import csv_text
 from ccgr_data.evaluation.tables import new_table
 
 ENDINGS = {"markdown": ".md", "latex": ".tex", "csv": ".csv"}
+_FILE_WIDTH = 500  # in a file or a pipe, no cell is folded
 
 
 class Value(NamedTuple):
@@ -54,6 +55,8 @@ class Sheet(NamedTuple):
 
 def show_sheets(sheets: Sequence[Sheet]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _FILE_WIDTH
     for sheet in sheets:
         heading, *rows = sheet.cells(_printable)
         count = len(sheet.labels)

@@ -73,6 +73,26 @@ def test_a_format_1_file_still_opens():
     assert (report.rank1, report.map, report.flatten, report.synthetic) == (50, 75, True, True)
 
 
+def test_a_format_2_file_still_opens():
+    stored = load_embeddings(Path(__file__).parent / "data" / "format-2.npz")
+    assert stored.embeddings.tolist() == [[1, 0], [9, 1], [0, 1], [2, 1]]
+    assert stored.provenance == Provenance(
+        model="mine",
+        modality="silhouette,pose",
+        step=7,
+        trained_on=(1, 601),
+        training_data="made up",
+        recipe={"seed": 3, "filters": {"layers": [1]}},
+        root="demo://",
+    )
+    report = stored.evaluate()
+    assert (report.rank1, report.metric, report.flatten, report.synthetic) == (50, "cosine", 1, 1)
+    assert (list(report.by_age), list(report.by_gender)) == (
+        ["19-30", ">60"],
+        ["female", "unknown"],
+    )
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("names", [{"keys": np.array(KEYS, "S")}, download_names()])
 def test_files_as_users_save_them(tmp_path, save, names):
