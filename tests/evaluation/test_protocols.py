@@ -60,7 +60,9 @@ def test_retrieval_over_several_blocks(monkeypatch):
     check(report, reference.retrieval(embeddings, keys, keys[:70]))
 
 
-def test_easy_gives_the_easy_figures_of_the_full_run():
+@pytest.mark.parametrize("side", [16, 32, 1000])
+def test_easy_gives_the_easy_figures_of_the_full_run(side, monkeypatch):
+    monkeypatch.setattr("ccgr_data.evaluation.tiles.TILE_SIDE", {"cpu": side, "cuda": side})
     data = make()
     expected = reference.grid(*data) | {"rank1_hard": None, "rank5_hard": None}
     expected["by_gallery"] = {"NM1": expected["rank1_easy"]}

@@ -13,8 +13,10 @@ ON_EACH_RANK = """
 import json, os, sys
 import torch.distributed as dist
 from ccgr_data import UsageError, evaluate
+from ccgr_data.evaluation import tiles
 from tests.evaluation.reference import make
 
+tiles.TILE_SIDE = {"cpu": 32, "cuda": 32}  # several tiles for each rank
 rank = int(os.environ["RANK"])
 reports = [evaluate(*make(), "easy")]  # joins the ranks itself; the rest use the caller's group
 dist.init_process_group("gloo", f"file://{sys.argv[1]}/group", rank=rank, world_size=2)
