@@ -24,7 +24,7 @@ FILTERS = {"preset": "A"}
 SHORT_RUNS = {
     "gaitbase": ({"width": 1 / 8, "frames": 8, "rate": 0.03}, 30),
     "cstl": ({"width": 1 / 8, "frames": 8, "rate": 1e-3}, 15),
-    "geinet": ({"width": 1 / 2, "frames": 30, "rate": 3e-4}, 15),
+    "geinet": ({"width": 1 / 2, "frames": 30, "rate": 1e-3}, 15),
 }
 
 

@@ -10,6 +10,7 @@ import pickle
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -23,7 +24,7 @@ from tests import processes, trees
 
 PAGES = [processes.REPOSITORY / "README.md", *sorted(processes.REPOSITORY.glob("docs/*.md"))]
 # The paper's recipes take days. Later options win over earlier ones.
-BRIEF = ["--steps", "2", "--width", "0.03", "--batch", "2x2", "--frames", "3", "--device", "cpu"]
+BRIEF = ["--steps", "2", "--batch", "2x2", "--frames", "3", "--device", "cpu"]
 KEYS = [
     f"{subject:04d}/{walk}/{view}"
     for subject in (*range(1, 9), 601, 602, 603)
@@ -73,12 +74,15 @@ def test_examples(page, files, s3_server, ccgr, tmp_path, monkeypatch):
             for line in code.replace("\\\n", " ").splitlines():
                 run_command(shlex.split(line, comments=True), ccgr)
         elif "import datasets" not in code:
+            if file := re.match(r"# (\w+\.py)\n", code):  # the text says to save it so
+                Path(file[1]).write_text(code)
             exec(code, names)
 
 
 def run_command(words, ccgr):
-    if "train" in words or "benchmarks.table4" in words:
-        words = [word for word in words if word != "--compile"] + BRIEF
+    if "train" in words or "study" in words:
+        is_own = any(".py:" in word for word in words)
+        words = [*words, *BRIEF, *([] if is_own else ["--width", "0.03"])]
     if words[:1] == ["ccgr"]:
         result = ccgr(*words[1:])
         assert result.code == 0, f"{words}: {result.err}"

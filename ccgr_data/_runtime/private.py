@@ -1,9 +1,7 @@
 """Every private name of another library that we use, with the versions that need it."""
 
-import inspect
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -38,19 +36,6 @@ async def read_range(fs: "AsyncFileSystem", path: str, start: int, stop: int) ->
 async def signed_url(fs: "AsyncFileSystem", path: str, lifetime: int) -> str:
     """The coroutine of s3fs's `url`, in every version."""
     return await fs._url(path, expires=lifetime)
-
-
-def called_by_accelerate() -> bool:
-    """Whether a loader from Accelerate's `prepare` is on the stack, even the one forked from.
-
-    Accelerate 1.x does not tell a dataset that it shares out its items, so we look for its classes.
-    """
-    sharers = ("DataLoaderDispatcher", "DataLoaderShard", "IterableDatasetShard")
-    return "accelerate" in sys.modules and any(
-        frame.f_globals.get("__name__") == "accelerate.data_loader"
-        and type(frame.f_locals.get("self")).__name__ in sharers
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
 
 
 def gloo_backend(group: object) -> object:

@@ -14,8 +14,7 @@ from ccgr_data.errors import CCGRError, UsageError
 
 _COMMANDS = (
     "demo", "ingest", "verify", "info", "show", "catalog", "cache", "train", "embed", "evaluate",
-    "compare",
-    "export",
+    "compare", "study", "export",
 )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
-from ccgr_data._runtime.files import AnyPath, atomic_write, user_path
+from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.catalog import COVARIATES, VIEWS
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.selection import as_list
@@ -16,7 +16,7 @@ from ccgr_data.evaluation.probes import LABELS
 from ccgr_data.evaluation.saved import report_folder
 from ccgr_data.evaluation.tables import walk_groups
 from ccgr_data.studies.entries import Entry, check_one_test_set, gather_seeds
-from ccgr_data.studies.sheets import ENDINGS, Line, Sheet, Value, render, show_sheets
+from ccgr_data.studies.sheets import Line, Sheet, Value, render, save_sheets, show_sheets
 
 _TITLES = {5: "single covariates", 6: "mixed covariates", 7: "views"}
 
@@ -38,11 +38,7 @@ class Comparison:
 
     def save(self, folder: AnyPath) -> list[Path]:
         """Write comparison.md, comparison.tex and comparison.csv. Returns their paths."""
-        paths = {form: user_path(folder) / f"comparison{end}" for form, end in ENDINGS.items()}
-        for form, path in paths.items():
-            with atomic_write(path) as file:
-                file.write(self.text(form).encode())
-        return list(paths.values())
+        return save_sheets(self.sheets, user_path(folder) / "comparison")
 
 
 def compare(

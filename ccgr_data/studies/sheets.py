@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
 
+from ccgr_data._runtime.files import atomic_write
 from ccgr_data.catalog.names import choose
 from ccgr_data.evaluation.intervals import Interval
 from ccgr_data.evaluation.saving import csv_text
@@ -74,6 +76,15 @@ def render(sheets: Sequence[Sheet], form: str) -> str:
         return csv_text([heading, *(row for sheet in sheets for row in _csv_rows(sheet))])
     lines = _markdown if form == "markdown" else _latex
     return "\n".join("\n".join(lines(sheet)) + "\n" for sheet in sheets)
+
+
+def save_sheets(sheets: Sequence[Sheet], stem: Path) -> list[Path]:
+    """Write the sheets in each format, to `stem` with that format's ending."""
+    paths = {form: stem.with_suffix(ending) for form, ending in ENDINGS.items()}
+    for form, path in paths.items():
+        with atomic_write(path) as file:
+            file.write(render(sheets, form).encode())
+    return list(paths.values())
 
 
 def _csv_rows(sheet: Sheet) -> Iterator[Sequence[object]]:

@@ -1,5 +1,6 @@
 """The data that a run trains on."""
 
+import math
 from collections.abc import Generator
 from typing import Any
 
@@ -39,15 +40,16 @@ def training_batches(
     options: dict[str, Any] = {"device": device, "dtype": torch.float32, "threads": threads}
     if recipe.balanced:
         return ds.identity_batches(*recipe.batch, **options)
-    if (size := recipe.batch[0] * recipe.batch[1]) > len(ds.table):
+    if (size := math.prod(recipe.batch)) > len(ds.table):
         raise UsageError(f"A batch needs {size} sequences, but the selection has {len(ds.table)}.")
     return ds.batches(size // current_rank().world_size, **options)
 
 
-def endless(stream: IdentityBatches | Batches, size: int) -> Generator[Batch, None, None]:
-    """Pass after pass, without the smaller batch that may end one. `size` is over all ranks."""
+def endless(stream: IdentityBatches | Batches, recipe: Recipe) -> Generator[Batch, None, None]:
+    """Pass after pass, without the smaller batch that may end one."""
+    size = math.prod(recipe.batch) // current_rank().world_size
     while True:
-        yield from (b for b in stream if len(b["label"]) == size // current_rank().world_size)
+        yield from (batch for batch in stream if len(batch["label"]) == size)
 
 
 def frame_shapes(ds: CCGR, *, transformed: bool, what: str) -> Shapes:

@@ -48,7 +48,7 @@ def fit(
             log = Log(folder, run, trainer.steps_done, tensorboard=settings.tensorboard)
             stack.callback(log.close)
         batches, meter = (
-            stack.enter_context(closing(endless(stream, size))),
+            stack.enter_context(closing(endless(stream, run.recipe))),
             Meter(trainer.device, size),
         )
         advance = stack.enter_context(

@@ -4,13 +4,13 @@ import torch
 
 from ccgr_data import CCGR
 from ccgr_data.evaluation import load_embeddings
-from ccgr_data.training import Settings, embed, read_log, train
+from ccgr_data.training import Recipe, Settings, embed, embed_model, load_model, read_log, train
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.trainer import Trainer
 from ccgr_data.training.weights import build_model
 from tests import processes
-from tests.training import two_ranks
-from tests.training.helpers import random_batch, random_clips, tiny
+from tests.training import mine, two_ranks
+from tests.training.helpers import make_store, random_batch, random_clips, tiny
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda")
@@ -30,6 +30,48 @@ def test_embeddings_are_the_cpus(name):
     expected = model(clips, lengths).embeddings
     found = model.to(GPU)(clips.to(GPU), lengths).embeddings.cpu()
     assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+def largest_error(found, expected):
+    errors, lengths = (
+        np.linalg.norm(x.reshape(len(x), -1), axis=1) for x in (found - expected, expected)
+    )
+    return (errors / lengths).max()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_file_from_the_gpu_is_within_the_tolerance_of_float32(name, walkers, tmp_path):
+    recipe = tiny(name, width=1 / 4)
+    model, ds = build_model(recipe, 2), CCGR(walkers, modality=recipe.modality, split="all")
+    for device in ("cuda", "cpu"):
+        embed_model(model, ds, tmp_path / f"{device}.npz", device=device)
+    gpu, cpu = (
+        load_embeddings(tmp_path / f"{device}.npz").embeddings for device in ("cuda", "cpu")
+    )
+    # CSTL picks one frame for each part, and rounding can decide a near tie between two.
+    assert largest_error(gpu, cpu) < 2e-3 or (name == "cstl" and np.median(abs(gpu - cpu)) < 1e-4)
+    assert next(model.parameters()).is_cpu
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_users_model_trains_and_is_scored(walkers, tmp_path, compiled):
+    options = {"modality": ["silhouette", "pose"], "batch": (2, 2), "frames": (3, 5)}
+    recipe = Recipe.paper(mine.Mine, steps=4, augment=True, **options)
+    assert train(recipe, tmp_path, walkers, settings=Settings(compile=compiled)).sequences == 30
+
+
+def test_validating_in_half_precision_leaves_the_model_to_train_on(tmp_path):
+    keys = [f"{s:04d}/{walk}/L1-000" for s in range(1, 5) for walk in ("NM1", "BG", "CL")]
+    settings = Settings(validate_every=1, score=False)
+    train(
+        tiny("deepgaitv2", steps=3),
+        tmp_path / "run",
+        make_store(tmp_path, keys),
+        validate=2,
+        settings=settings,
+    )
+    assert ["validation_map" in line for line in read_log(tmp_path / "run")] == [True] * 3
+    assert any(isinstance(m, torch.nn.BatchNorm2d) for m in load_model(tmp_path / "run").modules())
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
@@ -82,6 +124,6 @@ def test_a_run_moves_between_the_gpu_and_the_cpu(walkers, tmp_path):
     assert all(0 <= line["data_wait"] < 1 for line in read_log(tmp_path))
     embed(tmp_path, tmp_path / "cpu.npz", settings=Settings(device="cpu"))
     gpu, cpu = (load_embeddings(tmp_path / f"{name}.npz") for name in ("embeddings", "cpu"))
-    np.testing.assert_allclose(gpu.embeddings, cpu.embeddings, rtol=1e-3, atol=1e-4)
+    assert largest_error(gpu.embeddings, cpu.embeddings) < 2e-3
     again = train(recipe, tmp_path, walkers, settings=Settings(device="cpu"))
     assert again.sequences == report.sequences

@@ -9,7 +9,6 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks import table4
 from ccgr_data import CCGR, DataError, UsageError
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.ingest import ingest
@@ -285,14 +284,3 @@ def test_wrong_use_is_explained_and_leaves_no_folder(ccgr, walkers, tmp_path, op
     assert result.code == 2
     assert message in result.err
     assert not (tmp_path / "run").exists()
-
-
-def test_the_table_4_study_scores_and_plots_all_five_groups(walkers, tmp_path):
-    table4.main([str(walkers), f"--out={tmp_path}", *TINY, "--steps=1"])
-    ranks = json.loads((tmp_path / "table4.json").read_text())["rank1"]
-    assert list(ranks) == ["A", "B1", "B2", "B3", "C"]
-    assert ranks["B2"] == {
-        "retrieval": load_embeddings(tmp_path / "B2/embeddings.npz").evaluate().rank1
-    }
-    assert ranks["C"].keys() == {"easy", "hard"}
-    assert (tmp_path / "table4.png").read_bytes().startswith(b"\x89PNG")

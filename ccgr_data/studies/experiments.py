@@ -1,0 +1,171 @@
+"""The paper's experiments. Each trains what it needs in `out`, and ends in a table and a picture.
+
+They take the keywords of `train`, resume as it does, and run under torchrun.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ccgr_data._runtime.extras import require
+from ccgr_data._runtime.figures import save_figure
+from ccgr_data._runtime.files import AnyPath, user_path
+from ccgr_data.catalog import PRESETS
+from ccgr_data.errors import UsageError
+from ccgr_data.evaluation import Report
+from ccgr_data.evaluation.probes import LABELS
+from ccgr_data.evaluation.scores import Group
+from ccgr_data.modalities import modalities_named
+from ccgr_data.roots import Root, open_store
+from ccgr_data.studies import plots
+from ccgr_data.studies.comparison import compare
+from ccgr_data.studies.duration import say_duration
+from ccgr_data.studies.sheets import Line, Sheet, Value, save_sheets, show_sheets
+from ccgr_data.training import Recipe, Settings, train
+from ccgr_data.training.collective import on_first_rank, say
+from ccgr_data.training.devices import working_on
+from ccgr_data.training.lookup import Model
+from ccgr_data.training.models import MODELS
+from ccgr_data.training.models.declaration import declaration_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_TABLE_4 = [preset for preset in PRESETS if not preset.startswith("covariates")]
+_RANK_1 = ("rank1_easy", "rank1_hard", "rank1")
+
+
+def table4(recipe: Recipe, out: AnyPath, root: Root = None, **options: Any) -> dict[str, Report]:
+    """One run on each of the presets A, B1, B2, B3 and C: Table 4 and Figure 8."""
+    folder, settings = user_path(out), _checked(options)
+    filters = options.pop("filters", None) or {}
+    if "preset" in filters:
+        raise UsageError("This study sets the preset of each run. Leave --preset out.")
+    if open_store(root, **settings.access).mini:
+        raise UsageError("Table 4's groups are parts of the full set, and this store is CCGR-Mini.")
+    with working_on(settings.device):
+        reports = {
+            name: _scored(
+                recipe, folder / name, root, options | {"filters": {**filters, "preset": name}}
+            )
+            for name in _TABLE_4
+        }
+        groups = {name: report.subset() for name, report in reports.items()}
+        notes = [
+            "The draws of B1 to B3 are this library's own, and so is their protocol: retrieval.",
+            *_synthetic(reports["C"]),
+        ]
+        sheet = _rank1_sheet(f"Table 4: {_title(recipe)}", "group", groups, notes)
+        on_first_rank(lambda: _finish(folder / "table4", [sheet], plots.bars(sheet)))
+    return reports
+
+
+def figure9(recipe: Recipe, out: AnyPath, root: Root = None, **options: Any) -> dict[int, Group]:
+    """One run, and its accuracy as the probes' covariates grow from 1 to 53: Figure 9."""
+    folder, settings = user_path(out), _checked(options)
+    with working_on(settings.device):
+        report = _scored(recipe, folder / "run", root, options)
+        curve = report.covariate_curve()
+        notes = [
+            "The gallery is whole throughout. The order of the covariates is this library's own.",
+            *_synthetic(report),
+        ]
+        groups = {str(count): group for count, group in curve.items()}
+        sheet = _rank1_sheet(f"Figure 9: {_title(recipe)}", "covariates under test", groups, notes)
+        on_first_rank(lambda: _finish(folder / "figure9", [sheet], plots.curves(sheet)))
+    return curve
+
+
+def baselines(
+    recipes: Iterable[Recipe], out: AnyPath, root: Root = None, **options: Any
+) -> dict[str, Report]:
+    """One run of each recipe, side by side: Tables 2 and 3. It first says how long they take."""
+    folder, settings = user_path(out), _checked(options)
+    runs = {folder / f"{recipe.model}-{recipe.modality}": recipe for recipe in recipes}
+    if not runs:
+        raise UsageError("There is nothing to train: no model takes any of these modalities.")
+    with working_on(settings.device) as device:
+        say_duration(runs, root, options.get("filters") or {}, settings, device)
+        reports = {run.name: _scored(recipe, run, root, options) for run, recipe in runs.items()}
+        groups = {name: report.subset() for name, report in reports.items()}
+        notes = _synthetic(next(iter(reports.values())))
+        sheet = _rank1_sheet("Tables 2 and 3", "run", groups, notes)
+        on_first_rank(lambda: _finish(folder / "baselines", _compared(runs), plots.bars(sheet)))
+    return reports
+
+
+def baseline_recipes(
+    root: Root = None,
+    models: Iterable[Model] = (),
+    *,
+    modality: str | None = None,
+    **changes: Any,
+) -> list[Recipe]:
+    """A recipe for each of `models`, by default all, on each of its modalities in the store."""
+    wanted = modalities_named([modality]) if modality else list(open_store(root).shards)
+    recipes = []
+    for model in (named := list(models)) or MODELS:
+        usual = Recipe.paper(model)
+        accepted = declaration_of(usual.network()).modalities or usual.modalities
+        own = [Recipe.paper(model, modality=name, **changes) for name in accepted if name in wanted]
+        if named and not own:
+            raise UsageError(
+                f"{usual.model} takes {' or '.join(accepted)}; got {', '.join(wanted)}."
+            )
+        recipes += own
+    return recipes
+
+
+def _checked(options: Mapping[str, Any]) -> Settings:
+    """Refuse now what would otherwise fail after days of training."""
+    require("matplotlib", "plot")
+    settings = options.get("settings") or Settings()
+    if not settings.score:
+        raise UsageError("A study is made of scores. Leave --no-score out.")
+    return settings
+
+
+def _scored(recipe: Recipe, run: Path, root: Root, options: Mapping[str, Any]) -> Report:
+    if (report := train(recipe, run, root, **options)) is None:
+        raise UsageError(f"The study needs the scores of {run}. Why it has none is said above.")
+    return report
+
+
+def _compared(runs: Mapping[Path, Recipe]) -> list[Sheet]:
+    try:
+        return list(compare(runs).sheets)
+    except UsageError:  # the modalities do not have the same test sequences
+        by_modality = {
+            recipe.modality: [run for run in runs if runs[run].modality == recipe.modality]
+            for recipe in runs.values()
+        }
+        return [sheet for own in by_modality.values() for sheet in compare(own).sheets]
+
+
+def _rank1_sheet(
+    title: str, label: str, groups: Mapping[str, Group], notes: Sequence[str]
+) -> Sheet:
+    figures = [name for name in _RANK_1 if any(name in g.headline for g in groups.values())]
+
+    def value(group: Group, name: str) -> Value | None:
+        known = name in group.headline
+        return Value(group.headline[name], interval=group.intervals.get(name)) if known else None
+
+    lines = [Line([name], [value(group, f) for f in figures]) for name, group in groups.items()]
+    notes = [*notes, "Intervals are 95%, over subjects."]
+    return Sheet(title, [label], [LABELS[name] for name in figures], lines, notes)
+
+
+def _title(recipe: Recipe) -> str:
+    return f"{recipe.model} on {recipe.modality}"
+
+
+def _synthetic(report: Report) -> list[str]:
+    return ["The data is synthetic."] if report.synthetic else []
+
+
+def _finish(stem: Path, sheets: Sequence[Sheet], figure: "Figure") -> None:
+    show_sheets(sheets)
+    paths = save_sheets(sheets, stem)
+    paths += [save_figure(figure, stem.with_suffix(ending)) for ending in (".png", ".pdf")]
+    say(f"Wrote {', '.join(path.name for path in paths)} to {stem.parent}.")
