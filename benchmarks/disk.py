@@ -90,7 +90,7 @@ def cold(inputs: Inputs) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return trial()
 
-    count, tree, trials = inputs.count(25), inputs.pickles("dense"), {}
+    count, tree, trials = inputs.count(40), inputs.pickles("dense"), {}
     for name, (contender, kind) in inputs.contenders().items():
         root = inputs.store("dense", kind)
         trials[name] = partial(dropping, root, contender.trial(Job(str(root), count, warm=0)))

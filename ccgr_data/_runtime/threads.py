@@ -2,10 +2,11 @@
 
 Ctrl-C may interrupt the caller's thread between any two steps of Python code. Inside a finalizer
 Python would drop the interrupt, and inside a lock written in Python it could leave that lock held.
-So the caller meets the threads through `SimpleQueue` alone, which is written in C, and dropping the
+So the caller meets the threads only through queues and locks written in C, and dropping the
 iterator runs no Python code.
 """
 
+import _thread
 import threading
 import weakref
 from collections import deque
@@ -23,8 +24,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _this_thread = threading.local()
-# A Thread has a finalizer too, so those that have ended stay here until a new one removes them.
-_pools: dict[threading.Thread, "_Pool"] = {}
+_pools: set["_Pool"] = set()
 
 
 def read_ahead(
@@ -71,15 +71,16 @@ class ReadAhead(Iterator[R]):
         self._pool.stop()
         self._calls = iter(())
         self._pending.clear()
-        for thread, pool in _pools.copy().items():
-            if pool is self._pool and thread.is_alive():
-                thread.join()
+        self._pool.join()
 
 
 def _report(call: Callable[[], R], outcome: SimpleQueue[tuple[R] | BaseException]) -> None:
     try:
         stop_if_abandoned()
         outcome.put((call(),))
+    except CancelledError:
+        # With no traceback, which would leave this Thread and its finalizer to the collector.
+        outcome.put(CancelledError())
     except StopIteration as error:  # the caller would take it for the end
         failure = RuntimeError("A function that was called for one item raised StopIteration.")
         failure.__cause__ = error
@@ -97,6 +98,8 @@ class _Pool:
         self._signals: SimpleQueue[object] = SimpleQueue()
         self._owner = weakref.ref(owner, self._signals.put)
         self._stopped = False
+        #: For each thread, a lock that is held until it ends.
+        self._running: list[_thread.LockType] = []
         self._unstarted, self._spares = threads, iter(range(spare))
         self.turns: SimpleQueue[None] = SimpleQueue()
         for _ in range(threads):
@@ -123,21 +126,34 @@ class _Pool:
         self._stopped = True
         self._signals.put(False)
 
-    def _start_thread(self) -> None:
-        thread = threading.Thread(target=self._serve, name="ccgr")
-        _pools[thread] = self
-        thread.start()
+    def join(self) -> None:
+        for running in self._running:
+            with running:
+                pass
 
-    def _serve(self) -> None:
+    def _start_thread(self) -> None:
+        running = threading.Lock()
+        running.acquire()
+        _pools.add(self)
+        # Thread.start waits on a lock written in Python, so a bare thread calls it for us.
+        _thread.start_new_thread(self._launch, (running,))
+        self._running.append(running)
+
+    def _launch(self, running: _thread.LockType) -> None:
+        try:
+            threading.Thread(target=self._serve, args=[running], name="ccgr", daemon=False).start()
+        except RuntimeError:  # the system allows no more threads
+            self._serve(running)
+
+    def _serve(self, running: _thread.LockType) -> None:
         _this_thread.pool = self
-        for thread in _pools.copy().keys() - threading.enumerate():
-            if thread.ident and not thread.is_alive():
-                _pools.pop(thread, None)
         while self._signals.get() is True:
             self.turns.get()
             self._tasks.popleft()()  # only now, so that the oldest task goes first
             self.turns.put(None)
         self._signals.put(False)  # for the next thread
+        _pools.discard(self)
+        running.release()
 
 
 @contextmanager
@@ -162,7 +178,7 @@ def stop_if_abandoned() -> None:
 
 
 def _stop_every_pool() -> None:
-    for pool in _pools.copy().values():
+    for pool in _pools.copy():
         pool.stop()
 
 

@@ -1,6 +1,7 @@
 """Comparing what loaders give."""
 
 import threading
+import time
 import zlib
 from itertools import islice
 
@@ -23,11 +24,11 @@ def take(stream, count):
 
 def threads_end():
     """Whether the library's threads all end, given time to."""
-    for _ in range(2):  # one may be starting another
-        for thread in threading.enumerate():
-            if thread.name == "ccgr" and thread.is_alive():
-                thread.join(30)
-    return not any(thread.name == "ccgr" for thread in threading.enumerate())
+    for _ in range(3000):
+        if not any(thread.name == "ccgr" for thread in threading.enumerate()):
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def keys(samples):
