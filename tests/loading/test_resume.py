@@ -155,6 +155,6 @@ def test_a_state_follows_the_data_and_not_its_place(root, tmp_path):
     state = CCGR(root).state_dict()
     CCGR(shutil.copytree(root, tmp_path / "moved")).load_state_dict(state)
     trees.put(tmp_path / "tree", trees.KEYS[0], "silhouette", trees.array_for("", "silhouette"))
-    ingest([tmp_path / "tree"], Location(tmp_path / "moved"))
+    ingest([tmp_path / "tree"], Location(tmp_path / "moved"), replace=True)
     with pytest.raises(UsageError, match=r"data: .* digest"):
         CCGR(tmp_path / "moved").load_state_dict(state)
