@@ -61,7 +61,9 @@ def _decode(path: Path, data: bytes, encoding: str | None) -> str:
     if encoding is None:
         # A table is mostly digits and commas, which would fail the usual threshold for prose.
         best = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
-        encoding = best.encoding if best else "utf-8"
+        if best is None:
+            raise DataError(f"{path} is not text in a usual encoding. Name it with --encoding.")
+        return str(best)
     try:
         return data.decode(encoding).removeprefix("\N{BYTE ORDER MARK}")
     except LookupError:
