@@ -17,6 +17,7 @@ from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES
 from ccgr_data.catalog.names import Record
 from ccgr_data.errors import DataError
+from ccgr_data.modalities import COMPANIONS
 from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store import Store
@@ -80,10 +81,12 @@ def verify(
         if quick or contents.index.path not in sizes:
             continue
         try:
-            indexes[modality] = rows = store.rows(modality)
+            rows = store.rows(modality)
         except DataError as error:
             faults.append(Fault(contents.index.path, None, str(error)))
             continue
+        if modality not in COMPANIONS:
+            indexes[modality] = rows
         audits = list(_audit(store, modality, rows, sizes))
         faults += [fault for audit in audits for fault in audit.faults]
         coverage[modality] = _with_details(coverage[modality], rows, audits)

@@ -7,7 +7,13 @@ import numpy as np
 
 from ccgr_data import catalog
 
-TAGS = {"silhouette": "sil", "parsing": "par", "pose": "pose", "rgb": "rgb_f"}
+TAGS = {
+    "silhouette": "sil",
+    "parsing": "par",
+    "pose": "pose",
+    "rgb": "rgb_f",
+    "ratios": "ratios_HW",
+}
 NAMES = {
     "full": "{view}{tag}-{subject}-{walk}.pkl",
     "mini": "{subject}-{walk}-{view}.avi-{tag}.pkl",

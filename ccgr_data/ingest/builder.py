@@ -9,14 +9,14 @@ from zlib import crc32
 from ccgr_data._runtime.threads import stop_if_abandoned
 from ccgr_data.errors import LostError
 from ccgr_data.ingest.convert import convert_copies, same_contents
-from ccgr_data.ingest.faults import gap, lost
+from ccgr_data.ingest.faults import LeftOut, gap, lost
 from ccgr_data.ingest.listing import ShardFiles
 from ccgr_data.ingest.receipts import Receipt, read_receipt, receipt_path, shard_path
 from ccgr_data.store import Location, Store
 from ccgr_data.store.codecs import Codec
 from ccgr_data.store.frame_shapes import frame_shape_of
 from ccgr_data.store.index import Rows, rows_of
-from ccgr_data.store.manifest import Gap, Shard
+from ccgr_data.store.manifest import Shard
 from ccgr_data.store.reader import Reader
 from ccgr_data.store.shards import Encoded, write_shard
 
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     modality: str
     subject: int
     changed: bool
-    faults: list[Gap]
+    left_out: LeftOut
 
 
 class Builder:
@@ -52,6 +52,7 @@ class Builder:
         modality, subject = given.modality, given.subject
         old = self._store.shards.get(modality, {}).get(subject) if self._store else None
         replaces = old.sha256 if old else None
+        left = LeftOut([], [])
         receipt = read_receipt(self._reader, modality, subject)
         if receipt and (receipt.stamp, receipt.codec) == (given.stamp, self._codec.name):
             is_new = receipt.shard.sha256 != replaces
@@ -59,15 +60,14 @@ class Builder:
             in_step = not is_new or receipt.replaces == replaces
             if in_step and self._location.size(made.path) == made.size:
                 self._advance(given.size)
-                return Outcome(modality, subject, is_new, [])
+                return Outcome(modality, subject, is_new, left)
         if receipt:
             self._location.remove(receipt_path(modality, subject))
 
-        faults: list[Gap] = []
         path = shard_path(modality, subject, staged=old is not None)
-        sequences = self._sequences(given, faults)
+        sequences = self._sequences(given, left)
         if (first := next(sequences, None)) is None:
-            return Outcome(modality, subject, False, faults)
+            return Outcome(modality, subject, False, left)
         with self._location.writing(path) as file:
             rows, shapes, size, sha256 = write_shard(
                 file, modality, self._codec, chain([first], sequences)
@@ -76,7 +76,7 @@ class Builder:
             self._location.move(path, old.path)
             path = old.path
         receipt = Receipt(
-            stamp="" if faults else given.stamp,
+            stamp="" if left.faults or left.ignored else given.stamp,
             replaces=replaces,
             shard=Shard(path=path, size=size, sha256=sha256, subject=subject, sequences=len(rows)),
             rows=rows.tobytes(),
@@ -84,26 +84,26 @@ class Builder:
             frame_shapes=tuple(shapes),
         )
         self._location.write(receipt_path(modality, subject), receipt.model_dump_json().encode())
-        return Outcome(modality, subject, sha256 != replaces, faults)
+        return Outcome(modality, subject, sha256 != replaces, left)
 
-    def _sequences(self, given: ShardFiles, faults: list[Gap]) -> Iterator[Encoded]:
+    def _sequences(self, given: ShardFiles, left: LeftOut) -> Iterator[Encoded]:
         """The source's sequences together with the stored ones: no readable one is dropped."""
         store, modality, rows = self._store, given.modality, self._stored_rows(given)
         for code in sorted(given.files.keys() | rows.keys()):
             stop_if_abandoned()
             files, row = given.files.get(code, []), rows.get(code)
-            new = convert_copies(modality, self._codec, code, files, faults)
+            new = convert_copies(modality, self._codec, code, files, left)
             self._advance(sum(file.entry.size for file in files))
             if new and (row is None or self._replace or _is_stored_as(new, row)):
                 yield new
             elif row is not None and store and (stored := self._read_stored(store, modality, row)):
                 if new and not same_contents(modality, self._codec, new, stored):
-                    faults.append(gap(files[0].entry.name, _DIFFERS, modality, code))
+                    left.faults.append(gap(files[0].entry.name, _DIFFERS, modality, code))
                 yield stored
             elif new:
                 yield new
             elif row is not None:
-                faults.append(lost(modality, code))
+                left.faults.append(lost(modality, code))
 
     def _stored_rows(self, given: ShardFiles) -> dict[int, Rows]:
         """The shard's rows in the store, each on its own, by code."""

@@ -7,14 +7,13 @@ import numpy as np
 from rich.filesize import decimal
 
 from ccgr_data.errors import CCGRError, DataError
-from ccgr_data.ingest.faults import gap
+from ccgr_data.ingest.faults import LeftOut, gap, printable
 from ccgr_data.ingest.sources import SourceFile
-from ccgr_data.ingest.unpickle import load_array
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.ingest.unpickle import OtherFormError, load_array
+from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.store.codec import check_form, decode_array, encode_array, is_video
 from ccgr_data.store.codecs import Codec
 from ccgr_data.store.limits import check_limits
-from ccgr_data.store.manifest import Gap
 from ccgr_data.store.shards import Encoded
 from ccgr_data.store.video import count_frames, video_frame_shape
 
@@ -24,9 +23,9 @@ class OutOfMemoryError(CCGRError, MemoryError):
 
 
 def convert_copies(
-    modality: str, codec: Codec, code: int, files: Sequence[SourceFile], faults: list[Gap]
+    modality: str, codec: Codec, code: int, files: Sequence[SourceFile], left: LeftOut
 ) -> Encoded | None:
-    """The sequence that these files hold, if the good ones agree. Adds the rest to `faults`."""
+    """The sequence that these files hold, if the good ones agree. Adds the rest to `left`."""
     sequence, first, first_data = None, "", b""
     for source, entry in files:
         try:
@@ -41,14 +40,17 @@ def convert_copies(
                     f"Ran out of memory on {entry.name} ({decimal(entry.size)}), which may well be "
                     "a good file. Give the job more memory or fewer cores, and run it again."
                 ) from None
+            if isinstance(error, OtherFormError) and modality in COMPANIONS:
+                left.ignored.append(printable(f"{source.path}/{entry.name}"))
+                continue
             cause = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
-            faults.append(gap(entry.name, str(cause), modality, code))
+            left.faults.append(gap(entry.name, str(cause), modality, code))
             continue
         if sequence is None:
             sequence, first, first_data = copy, f"{source.path.name}/{entry.name}", data
         elif not same_contents(modality, codec, sequence, copy):
             cause = f"differs from {first!r}, which is the same {modality} sequence. Remove one"
-            faults.append(gap(entry.name, cause, modality, code))
+            left.faults.append(gap(entry.name, cause, modality, code))
             return None
     return sequence
 
@@ -73,7 +75,7 @@ def convert(modality: str, codec: Codec, code: int, name: str, data: bytes) -> E
     except DataError as error:
         inexact = declared.is_image and array.dtype != declared.dtype
         hint = "; other types must hold whole numbers from 0 to 255" if inexact else ""
-        raise DataError(f"{error}{hint}") from None
+        raise OtherFormError(f"{error}{hint}") from None
     member = encode_array(array, codec)
     check_limits(size=len(member))  # noise grows when compressed
     return Encoded(code, len(array), array.shape[1:], member)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.store.manifest import Gap
@@ -10,6 +11,13 @@ from ccgr_data.store.manifest import Gap
 _LISTED_IN_FULL, _EXAMPLES = 20, 3
 # What differs between faults of one cause: figures, and quoted names.
 _DETAILS = re.compile(r"\d[\d,]*|'[^']*'")
+
+
+class LeftOut(NamedTuple):
+    """The files of one shard that were not stored."""
+
+    faults: list[Gap]
+    ignored: list[str]  #: the paths of a companion's files that hold something else
 
 
 def printable(name: str) -> str:

@@ -9,7 +9,7 @@ from ccgr_data import catalog
 from ccgr_data.catalog.keys import code_of, unpack
 from ccgr_data.catalog.subjects import subject_id
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities import COMPANIONS, MODALITIES
 
 #: A file of this name anywhere in a source makes the store synthetic.
 SYNTHETIC_MARK = "SYNTHETIC.txt"
@@ -19,7 +19,7 @@ _CLUTTER |= {"$recycle.bin", "recycler", "#recycle", "@recycle", "system volume 
 _CLUTTER |= {"#snapshot", "~snapshot", "@snapshots", "@recently-snapshot"}
 # In the full layout the word follows the view with nothing between: 180_1sil-..., oversil-...
 _BY_TAG = {tag: name for name, modality in MODALITIES.items() for tag in modality.tags}
-_TAG = re.compile(rf"(?:(?<![a-z])|(?<=over)|(?<=avi))({'|'.join(_BY_TAG)}|ratio)s?(?![a-z])")
+_TAG = re.compile(rf"(?:(?<![a-z])|(?<=over)|(?<=avi))({'|'.join(_BY_TAG)})s?(?![a-z])")
 _WALKS = {name.lower() for walk in catalog.WALKS for name in (walk.name, walk.folder)}
 _VIEWS = {view.folder.removesuffix(".avi") for view in catalog.VIEWS}
 # A name has "-601-BG1" and "0_3" among its words. OpenGait's script puts a number like 002- first.
@@ -48,13 +48,15 @@ def identify(parts: Sequence[str]) -> tuple[str, int] | None:
     """
     subject, walk, view, name = ("", "", "", "", *parts)[-4:]
     stem, _, ending = name.lower().rpartition(".")
-    tags = set(_TAG.findall(stem))
-    if ending not in ("pkl", "pickle", "avi") or "ratio" in tags:
+    named = {_BY_TAG[tag] for tag in _TAG.findall(stem)}
+    if ending not in ("pkl", "pickle", "avi"):
         return None
-    if not tags and not any(map(_is_walk_or_view, (walk, view))):
+    if companions := named & COMPANIONS.keys():  # such a file may name what it describes too
+        place = None if ending == "avi" else code_of_view(parts[:-1])
+        return None if place is None else (min(companions), place)
+    if not named and not any(map(_is_walk_or_view, (walk, view))):
         return None
     code = _code(subject, walk, view)
-    named = {_BY_TAG[tag] for tag in tags}
     if ending == "avi":
         videos = {name for name, modality in MODALITIES.items() if modality.may_be_video}
         named = (named or videos) if named <= videos else set()

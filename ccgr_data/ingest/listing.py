@@ -17,6 +17,7 @@ from ccgr_data.ingest import layout
 from ccgr_data.ingest.faults import gap, printable
 from ccgr_data.ingest.leftovers import PACKED, leftover
 from ccgr_data.ingest.sources import Entry, Source, SourceFile
+from ccgr_data.modalities import COMPANIONS
 from ccgr_data.store.manifest import Gap
 
 #: A source's number, and a folder in it.
@@ -115,10 +116,10 @@ class Listing:
         self._db.close()
 
     def _has(self, first: int, stop: int, modality: str | None) -> bool:
-        query = (
-            "SELECT 1 FROM files WHERE code >= ? AND code < ? AND modality = ifnull(?, modality)"
-        )
-        return self._db.execute(query, (first, stop, modality)).fetchone() is not None
+        """Whether there is a file of `modality` or, without one, of any that makes a sequence."""
+        query = "SELECT modality FROM files WHERE code >= ? AND code < ?"
+        found = (name for (name,) in self._db.execute(query, (first, stop)))
+        return modality in found if modality else any(name not in COMPANIONS for name in found)
 
     def _is_mine(self, subject: int) -> bool:
         return subject % self._rank.world_size == self._rank.rank
@@ -162,7 +163,8 @@ class Listing:
             self.files += 1
             self.size += entry.size
             self.modalities.add(found[0])
-            self.subjects.setdefault((number, "/".join(folders[:-3])), set()).add(subject)
+            if found[0] not in COMPANIONS:
+                self.subjects.setdefault((number, "/".join(folders[:-3])), set()).add(subject)
             row = (*found, number, name, entry.size, entry.stamp, entry.place)
             self._db.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 

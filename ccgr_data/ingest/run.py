@@ -14,7 +14,7 @@ from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.subjects import Person
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.ingest import compatibility
-from ccgr_data.ingest.builder import Builder
+from ccgr_data.ingest.builder import Builder, Outcome
 from ccgr_data.ingest.commit import Facts, commit, existing_store
 from ccgr_data.ingest.demographics import read_demographics
 from ccgr_data.ingest.faults import describe_faults
@@ -24,6 +24,7 @@ from ccgr_data.ingest.repair import repair
 from ccgr_data.ingest.report import IngestReport
 from ccgr_data.ingest.sources import open_source
 from ccgr_data.ingest.survey import Survey, from_all, survey
+from ccgr_data.modalities import MODALITIES
 from ccgr_data.store import Location, Store
 from ccgr_data.store.codecs import CODECS
 from ccgr_data.store.manifest import FORMAT_VERSION, Gap
@@ -97,27 +98,44 @@ def ingest(
             built = list(read_ahead(build, listing.shards(), threads, 4 * threads))
         outcomes = [outcome for own in from_all(rank, built) for outcome in own]
         changed = sum(outcome.changed for outcome in outcomes)
-        faults = [*found.faults, *(fault for outcome in outcomes for fault in outcome.faults)]
+        faults = [
+            *found.faults,
+            *(fault for outcome in outcomes for fault in outcome.left_out.faults),
+        ]
         faults += [gap for own in from_all(rank, listing.without_copy(lost)) for gap in own]
         faults.sort(key=lambda gap: gap.source)
         if store is None and not changed:
             raise _nothing_stored(paths, location, faults)
+        needed = (MODALITIES[o.modality].since_format for o in outcomes if o.changed)
+        facts["version"] = max([facts["version"], *needed])
         if leader:
             commit(location, outcomes, faults if skip_bad else (), codec, facts)
         from_all(rank, None)
 
     if leader and faults:
         stderr.print("\n".join(describe_faults(faults)))
+    other_forms = [path for outcome in outcomes for path in outcome.left_out.ignored]
+    if leader and other_forms:
+        stderr.print(_describe_other_forms(outcomes))
     return IngestReport(
         root=str(location),
         mini=facts["mini"],
-        files=found.files,
+        files=found.files - len(other_forms),
         size=found.size,
         changed=changed,
         unchanged=len(outcomes) - changed,
         faults=tuple(faults),
-        ignored=found.ignored,
-        ignored_files=tuple(found.ignored_files),
+        ignored=found.ignored + len(other_forms),
+        ignored_files=tuple(sorted([*found.ignored_files, *other_forms]) if list_ignored else ()),
+    )
+
+
+def _describe_other_forms(outcomes: Sequence[Outcome]) -> str:
+    first = next(outcome for outcome in outcomes if outcome.left_out.ignored)
+    return (
+        f"Ignored {sum(len(outcome.left_out.ignored) for outcome in outcomes):,} file(s) that do "
+        f"not hold {first.modality} as an array of {MODALITIES[first.modality].expected}, "
+        f"such as {first.left_out.ignored[0]}."
     )
 
 

@@ -24,6 +24,10 @@ _MAX_OPCODES = 50 * MAX_FRAMES
 _HASHING = {"DICT", "SETITEM", "SETITEMS", "ADDITEMS", "FROZENSET"}
 
 
+class OtherFormError(DataError):
+    """The pickle is not damaged, but holds something else than is wanted."""
+
+
 class _Dtype:
     __slots__ = ("byte_order", "name")
 
@@ -59,7 +63,7 @@ class _Unpickler(pickle.Unpickler):
         }
         found = stand_ins.get(f"{module}.{name}".replace("numpy._core.", "numpy.core."))
         if found is None:
-            raise DataError(f"names {module[:80]}.{name[:80]}; only NumPy arrays are accepted")
+            raise OtherFormError(f"names {module[:80]}.{name[:80]}; only NumPy arrays are accepted")
         return found
 
     def _encode(self, text: str, _codec: str) -> bytes:
@@ -86,7 +90,7 @@ def load_array(data: bytes) -> NDArray[Any]:
         if (end := _screen(data)) is not None:
             with suppress(EOFError, pickle.UnpicklingError):
                 _Unpickler(data[:end]).load()  # a foreign name before that point says more
-            raise DataError("holds a dict or a set; only NumPy arrays are accepted")
+            raise OtherFormError("holds a dict or a set; only NumPy arrays are accepted")
         return _sequence(_Unpickler(data).load())
     except (DataError, MemoryError):
         raise
@@ -121,13 +125,13 @@ def _sequence(value: Any) -> NDArray[Any]:
     if not isinstance(value, list | tuple):
         return _build(value)
     if not value:
-        raise DataError("holds zero frames")
+        raise OtherFormError("holds zero frames")
     check_limits(frames=len(value))
     frames = [_build(frame) for frame in value]
     check_limits(size=len(frames) * frames[0].size * max(frame.itemsize for frame in frames))
     for number, frame in enumerate(frames):
         if frame.shape != frames[0].shape:
-            raise DataError(
+            raise OtherFormError(
                 f"has frames of differing sizes: frame {number} is {frame.shape}, "
                 f"expected {frames[0].shape}"
             )
@@ -138,9 +142,9 @@ def _build(array: Any) -> NDArray[Any]:
     if isinstance(array, np.ndarray):
         return array
     if not isinstance(array, _Array):
-        raise DataError(f"holds a {type(array).__name__}; only NumPy arrays are accepted")
+        raise OtherFormError(f"holds a {type(array).__name__}; only NumPy arrays are accepted")
     if not re.fullmatch("[<>|=][biuf][1248]", kind := array.dtype.byte_order + array.dtype.name):
-        raise DataError(f"holds an array of {kind[:20]!r}; only numbers are accepted")
+        raise OtherFormError(f"holds an array of {kind[:20]!r}; only numbers are accepted")
     if len(array.shape) > 8 or not all(type(n) is int and 0 <= n < 2**63 for n in array.shape):
         raise ValueError("its shape is impossible")
     check_limits(size=math.prod(array.shape) * np.dtype(kind).itemsize)

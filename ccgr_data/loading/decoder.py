@@ -1,6 +1,6 @@
 """From checked members to samples and batches: decode, pick frames, crop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import chain
@@ -16,7 +16,7 @@ from ccgr_data.loading.frames import Frames, same_moments
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.padding import padded
 from ccgr_data.loading.subset import Members, Subset
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array
 from ccgr_data.store.codecs import Member
 from ccgr_data.store.index import Rows
@@ -77,9 +77,9 @@ class Decoder:
             batch[f"{modality}_length"] = torch.from_numpy(np.array(lengths, np.int64))
         return batch
 
-    def _clips(self, fetched: Fetched) -> Iterator[tuple[str, list[int], Iterator[Array]]]:
+    def _clips(self, fetched: Fetched) -> Iterator[tuple[str, list[int], Iterable[Array]]]:
         """For each modality, the clips' lengths, and the clips in groups as `padded` takes them."""
-        stored = {name: rows[fetched.numbers] for name, rows in self.subset.rows.items()}
+        stored = {name: rows[fetched.numbers] for name, rows in self.subset.stored.items()}
         shortest = reduce(np.minimum, (rows["frames"] for rows in stored.values()))
         common, counts = self.frames.pick(fetched.seeds, shortest) if self.frames else (None, None)
         for modality, rows in stored.items():
@@ -87,7 +87,8 @@ class Decoder:
             if picks is not None and len(stored) > 1 and (lengths != shortest).any():
                 picks = same_moments(picks, lengths[:, None], shortest[:, None])
             groups = self._decode(modality, rows, fetched.members[modality], picks)
-            yield modality, counts or lengths.tolist(), groups
+            for name, finished in self._made_from(modality, groups).items():
+                yield name, counts or lengths.tolist(), finished
 
     def _decode(
         self, modality: str, rows: Rows, members: list[Member], picks: Numbers | None
@@ -98,7 +99,19 @@ class Decoder:
             frames = declared.as_loaded(stored)
             return declared.crop(frames) if self.crop else frames
 
-        groups = self.subset.store.decode_many(modality, rows, members, picks, view)
-        if (size := self.rgb_size) and declared.may_be_video:
-            return (declared.resize(clip, size)[None] for clip in chain.from_iterable(groups))
-        return groups
+        return self.subset.store.decode_many(modality, rows, members, picks, view)
+
+    def _made_from(self, modality: str, groups: Iterator[Array]) -> dict[str, Iterable[Array]]:
+        """The modalities that these decoded clips give: their own, and those measured from them."""
+        names = [n for n in self.subset.rows if self.subset.measured.get(n, n) == modality]
+        if names == [modality] and not (self.rgb_size and MODALITIES[modality].may_be_video):
+            return {modality: groups}
+        # Clip by clip, so that a video is decoded once and only one is held at its full size.
+        clips = ([self._make(name, clip) for name in names] for clip in chain.from_iterable(groups))
+        return dict(zip(names, zip(*clips, strict=True), strict=True))
+
+    def _make(self, name: str, clip: Array) -> Array:
+        """A group of one clip."""
+        if name in self.subset.measured:
+            return COMPANIONS[name].measure(clip)[None]
+        return (MODALITIES[name].resize(clip, self.rgb_size) if self.rgb_size else clip)[None]

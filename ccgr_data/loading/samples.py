@@ -43,7 +43,7 @@ def sample_steps(
     if not sampling.shuffle:  # workers take turns at whole runs, so that each run is one read
         turns = pipeline.run_starts(subset.codes[order]).cumsum() - 1
     mine = (turns % worker.world_size == worker.rank) & (places >= position)
-    if any(MODALITIES[name].may_be_video for name in subset.rows):
+    if any(MODALITIES[name].may_be_video for name in subset.stored):
         size, usual = 1, default_threads(subset)
     else:
         size, usual = _SAMPLES_A_JOB, min(default_threads(subset), _MOST_THREADS)

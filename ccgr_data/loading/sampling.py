@@ -40,7 +40,7 @@ def this_worker() -> Rank:
 
 
 def default_threads(subset: Subset) -> int:
-    has_images = any(MODALITIES[name].is_image for name in subset.rows)
+    has_images = any(MODALITIES[name].is_image for name in subset.stored)
     most = _MOST_THREADS if has_images else _MOST_THREADS_WITHOUT_IMAGES
     return max(1, min(cores() // this_worker().world_size, most))
 

@@ -15,7 +15,9 @@ from ccgr_data.catalog.keys import CELLS, format_key, parse_key, unpack
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.order import Numbers
+from ccgr_data.modalities import COMPANIONS
 from ccgr_data.store import Store
+from ccgr_data.store.codec import is_video
 from ccgr_data.store.codecs import Member
 from ccgr_data.store.follower import Follower
 from ccgr_data.store.index import key_columns
@@ -38,6 +40,12 @@ def _digest(parts: Iterable[bytes]) -> str:
     return digest.hexdigest()[:16]
 
 
+def _source(store: Store, modality: str) -> str:
+    """The stored modality that gives this one."""
+    companion = None if modality in store.shards else COMPANIONS.get(modality)
+    return companion.describes if companion and companion.describes in store.shards else modality
+
+
 class Subset:
     """Numeric arrays only: Python objects for each sequence would grow every forked worker."""
 
@@ -49,14 +57,19 @@ class Subset:
         skip_unequal: bool = False,
     ) -> None:
         self.store, self.selection = store, selection
-        tables, lacking = select_rows(store, modalities, selection)
-        #: Row i is the same sequence in every modality.
-        self.rows = tables
+        sources = {name: _source(store, name) for name in modalities}
+        #: The companions that the store lacks, each with the modality that it is measured from.
+        self.measured = {name: source for name, source in sources.items() if name != source}
+        tables, lacking = select_rows(store, dict.fromkeys(sources.values()), selection)
+        #: The rows that are read. Row i is the same sequence in every modality.
+        self.stored = tables
         #: How many sequences were left out, by the reason.
         self.left_out = {f"for lack of {modality}": count for modality, count in lacking.items()}
         if skip_unequal and (unequal := self._unequal()).any():
             self.left_out["of unequal lengths"] = int(unequal.sum())
-            self.rows = {modality: rows[~unequal] for modality, rows in self.rows.items()}
+            self.stored = {modality: rows[~unequal] for modality, rows in tables.items()}
+        #: The rows of each modality that was asked for. A measured one has its source's.
+        self.rows = {name: self.stored[source] for name, source in sources.items()}
         self.codes = self.rows[modalities[0]]["code"].copy()
         if not len(self.codes):
             raise UsageError(f"The selection is empty: {self.describe_left_out()}.")
@@ -69,11 +82,13 @@ class Subset:
         # Only then is all that lies between two members selected too.
         self._fills_shards = {
             name: len(self) == sum(store.shards[name][s].sequences for s in self.subjects)
-            for name in self.rows
+            for name in self.stored
         }
-        self._followers = {name: Follower(store, name) for name in self.rows}
+        self._followers = {name: Follower(store, name) for name in self.stored}
         if store.reader.cache:
-            store.reader.cache.protect(store.shards[m][s] for m in self.rows for s in self.subjects)
+            store.reader.cache.protect(
+                store.shards[m][s] for m in self.stored for s in self.subjects
+            )
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "table"}
@@ -105,10 +120,19 @@ class Subset:
         return ", ".join(f"{count:,} left out {why}" for why, count in self.left_out.items())
 
     def read(self, numbers: Numbers) -> Members:
-        return {
+        members = {
             name: self._followers[name].read(rows[numbers], bridge=self._fills_shards[name])
-            for name, rows in self.rows.items()
+            for name, rows in self.stored.items()
         }
+        for name, source in self.measured.items():
+            for code, member in zip(self.codes[numbers], members[source], strict=True):
+                if not is_video(member):
+                    raise UsageError(
+                        f"{self.store.location} has no {name}, and they can be measured only from "
+                        f"videos, but the {source} of {format_key(code)} came from a pickle, which "
+                        f"may have been resized. Ingest the {name} pickles too."
+                    )
+        return members
 
     def about(self, numbers: Numbers) -> Columns:
         """The fields of these rows' samples, other than the modalities."""
@@ -165,7 +189,7 @@ class Subset:
 
     def _unequal(self) -> NDArray[np.bool_]:
         """Which sequences differ in length between modalities."""
-        return np.ptp([rows["frames"] for rows in self.rows.values()], axis=0) > 0
+        return np.ptp([rows["frames"] for rows in self.stored.values()], axis=0) > 0
 
     def _people(self, subjects: Sequence[int]) -> Columns:
         if not self.store.manifest.people:

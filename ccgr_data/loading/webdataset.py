@@ -32,6 +32,6 @@ class _AddNames:
 
 def as_pipeline(samples: Iterable[Sample], subset: Subset) -> wds.DataPipeline:
     """Its source is the indexed reader, so it still fetches only the selected bytes."""
-    shards = subset.store.shards[next(iter(subset.rows))]
+    shards = subset.store.shards[next(iter(subset.stored))]
     urls = {subject: f"{subset.store.location}/{shard.path}" for subject, shard in shards.items()}
     return _Pipeline(samples, _AddNames(urls))

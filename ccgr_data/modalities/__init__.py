@@ -3,18 +3,20 @@
 from collections.abc import Iterable
 
 from ccgr_data.catalog.names import choose
-from ccgr_data.modalities.base import Modality
+from ccgr_data.modalities.base import Companion, Modality
 from ccgr_data.modalities.parsing import Parsing
 from ccgr_data.modalities.pose import Pose
+from ccgr_data.modalities.ratios import Ratios
 from ccgr_data.modalities.rgb import RGB
 from ccgr_data.modalities.silhouette import Silhouette
 
 #: Every modality by its name, in the order that stores list them.
 MODALITIES: dict[str, Modality] = {
-    modality.name: modality for modality in (Silhouette(), Parsing(), Pose(), RGB())
+    modality.name: modality for modality in (Silhouette(), Parsing(), Pose(), RGB(), Ratios())
 }
+COMPANIONS = {name: kind for name, kind in MODALITIES.items() if isinstance(kind, Companion)}
 
-__all__ = ["MODALITIES", "Modality", "modalities_named", "modality_named"]
+__all__ = ["COMPANIONS", "MODALITIES", "Modality", "modalities_named", "modality_named"]
 
 
 def modality_named(given: object) -> str:

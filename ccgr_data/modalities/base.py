@@ -25,6 +25,8 @@ class Modality(ABC):
     is_image = False
     #: Whether its files may be AVI videos, which are stored as they are.
     may_be_video = False
+    #: The first version of the store format that has it.
+    since_format = 1
 
     @abstractmethod
     def accepts(self, frame: Shape, dtype: np.dtype[Any]) -> bool:
@@ -49,3 +51,29 @@ class Modality(ABC):
     @abstractmethod
     def draw(self, frame: Array, size: int) -> Image.Image:
         """One stored frame, fitted into a black RGB square with sides of `size` pixels."""
+
+
+class Companion(Modality):
+    """Facts about each frame of another modality. It makes no sequence on its own.
+
+    The download has none, so users' files under its tags may hold anything, and ingest ignores
+    those of another form. Where a store lacks it, it is measured from the other's videos.
+    """
+
+    #: The name of that other modality.
+    describes: str
+
+    @abstractmethod
+    def measure(self, clip: Array) -> Array:
+        """Its frames, from those of a video."""
+
+    @abstractmethod
+    def organise(self, clip: Array) -> Array:
+        """A video's frames as OpenGait's organising script stores them beside this modality."""
+
+
+def without_loss(array: Array, dtype: type[np.generic]) -> Array:
+    """The array in that type if every value survives, and otherwise as it is."""
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(dtype)
+    return converted if np.array_equal(converted, array) else array

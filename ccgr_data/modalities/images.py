@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from PIL import Image, ImageOps
 
-from ccgr_data.modalities.base import Array, Modality, Shape
+from ccgr_data.modalities.base import Array, Modality, Shape, without_loss
 from ccgr_data.modalities.pose import POSE_SHAPES
 
 
@@ -46,11 +46,7 @@ class Images(Modality):
     is_image = True
 
     def as_stored(self, array: Array) -> Array:
-        if array.dtype in (np.uint8, np.bool_):
-            return array
-        with np.errstate(invalid="ignore"):
-            image = array.astype(np.uint8)
-        return image if np.array_equal(image, array) else array
+        return array if array.dtype in (np.uint8, np.bool_) else without_loss(array, np.uint8)
 
 
 class GreyImages(Images):

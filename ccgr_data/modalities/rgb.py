@@ -11,6 +11,12 @@ from ccgr_data.modalities.images import Images, in_square
 _CONTENT = [0] * 16 + [255] * 240  # grey above 15; video compression leaves padding not quite black
 
 
+def content_of(frame: Array) -> Image.Image:
+    """A frame without its padding. One that is all black stays whole."""
+    image = Image.merge("RGB", [Image.fromarray(channel) for channel in frame])
+    return image.crop(image.convert("L").point(_CONTENT).getbbox())
+
+
 class RGB(Images):
     name = "rgb"
     tags = ("rgb",)
@@ -24,9 +30,7 @@ class RGB(Images):
         """Cut each frame to its content, and resize that to `size`: (height, width)."""
         resized = np.empty((len(clip), 3, *size), np.uint8)
         for frame, out in zip(clip, resized, strict=True):
-            image = Image.merge("RGB", [Image.fromarray(channel) for channel in frame])
-            content = image.crop(image.convert("L").point(_CONTENT).getbbox())
-            fitted = content.resize(size[::-1], Image.Resampling.BILINEAR)
+            fitted = content_of(frame).resize(size[::-1], Image.Resampling.BILINEAR)
             out[:] = np.asarray(fitted).transpose(2, 0, 1)
         return resized
 

@@ -12,7 +12,7 @@ from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.threads import read_ahead, stop_if_abandoned
 from ccgr_data.catalog.keys import CELLS, Codes, format_key
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array, Shape
 from ccgr_data.store.cache import Cache
 from ccgr_data.store.codec import Member, decode_array, is_video
@@ -104,9 +104,9 @@ class Store:
         return shapes.group(rows["code"])
 
     def codes(self) -> Codes:
-        """Every sequence that the store holds in any modality."""
+        """Every sequence that the store holds. A companion of other data adds none."""
         present = np.zeros(CELLS * (max(map(max, self.shards.values())) + 1), np.bool_)
-        for modality in self.shards:
+        for modality in self.shards.keys() - COMPANIONS.keys() or self.shards:
             present[self.rows(modality)["code"]] = True
         return np.flatnonzero(present).astype(np.int32)
 

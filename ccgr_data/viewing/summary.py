@@ -14,6 +14,7 @@ from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.catalog.subjects import LAST_SUBJECT, split_of
 from ccgr_data.errors import CCGRError
+from ccgr_data.modalities import COMPANIONS
 from ccgr_data.store import Store
 from ccgr_data.store.frame_shapes import format_shape
 from ccgr_data.store.index import Rows
@@ -71,8 +72,8 @@ def summarize(store: Store, selection: Selection, modalities: Sequence[str] = ()
     tables = {modality: store.rows(modality) for modality in modalities or store.shards}
     grid = np.zeros((LAST_SUBJECT + 1, len(WALKS), len(VIEWS)), np.bool_)
     chosen = grid.reshape(-1)  # the same memory, by code
-    for rows in tables.values():
-        chosen[rows["code"]] = True
+    for modality in modalities or tables.keys() - COMPANIONS.keys() or tables:
+        chosen[tables[modality]["code"]] = True
     codes = np.flatnonzero(chosen).astype(np.int32)
     chosen[codes] = selection.mask(codes, store.manifest.people, store.codes)
 

@@ -50,7 +50,7 @@ def test_every_layout(same_store, tmp_path, name):
 
 def test_clutter_is_ignored_and_counted(same_store, source):
     view = trees.path_for(source, KEY, "silhouette")
-    clutter = [view.with_name(f"._{view.name}"), view.with_name("0_3-ratios.pkl")]
+    clutter = [view.with_name(f"._{view.name}"), source / "1/ratios.pkl"]
     for folder in (source, *view.parents[:3]):
         clutter += [folder / name for name in (".DS_Store", "Thumbs.db", "README", "me.png")]
     for path in clutter:
