@@ -1,25 +1,34 @@
 """A stand-in for OpenGait's `DataSet`, so that one changed import trains from a store.
 
-# opengait/modeling/base_model.py
+# opengait/modeling/base_model.py, and multidataset_model.py beside it
 from ccgr_data.interop.opengait import DataSet
 """
 
 from collections.abc import Mapping
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
+from ccgr_data._runtime.filters import FILTERS
+from ccgr_data._runtime.progress import stderr
+from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.catalog import VIEWS, WALKS
 from ccgr_data.catalog.keys import format_key, unpack
-from ccgr_data.catalog.selection import Selection, as_list
+from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
+from ccgr_data.ingest.receipts import JOURNAL
+from ccgr_data.interop.opengait_config import read_config
 from ccgr_data.loading.subset import Subset
-from ccgr_data.modalities import MODALITIES, modality_named
+from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array
-from ccgr_data.roots import open_store
+from ccgr_data.roots import Root, open_store
+from ccgr_data.store.codec import is_video
+from ccgr_data.store.manifest import MANIFEST
 from ccgr_data.store.partition import read_partition
+from ccgr_data.store.urls import local_path, root_url
 
 #: A label, a type, a view and a list of paths.
 Info = list[str | list[str]]
@@ -29,37 +38,46 @@ Item = tuple[list[Array], Info]
 class DataSet(Dataset[Item]):
     """Item i is `([one array a modality], [label, type, view, paths])`, in the download's names.
 
-    `data_cfg` gives `dataset_root`, `dataset_partition` and `data_in_use`, and may give
-    `storage_options` and `unequal`. Arrays are as they were in the pickles.
+    docs/opengait.md lists the keys of `data_cfg`. Where `dataset_root` is a folder of other data,
+    the result is an instance of OpenGait's own class.
     """
 
+    def __new__(cls, data_cfg: Mapping[str, Any] | None = None, training: bool = True) -> Any:
+        # Unpickling, in a spawned worker, gives no arguments.
+        if data_cfg and (root := data_cfg.get("dataset_root")) and _holds_other_data(root):
+            return _their_dataset(data_cfg, training)
+        return super().__new__(cls)
+
     def __init__(self, data_cfg: Mapping[str, Any], training: bool) -> None:
-        if missing := [
-            key for key in ("dataset_root", "dataset_partition") if not data_cfg.get(key)
-        ]:
-            raise UsageError(f"data_cfg needs {' and '.join(missing)}.")
-        modalities = _modalities(data_cfg.get("data_in_use") or "sil")
+        self._config = config = read_config(data_cfg, training)
+        self.dataset_name: str | None = data_cfg.get("dataset_name")
         partition = read_partition(data_cfg["dataset_partition"])
         store = open_store(data_cfg["dataset_root"], data_cfg.get("storage_options"))
-        selection = Selection(subjects=partition.train if training else partition.test)
-        self._subset = Subset(store, modalities, selection, data_cfg.get("unequal") == "skip")
-        self._subset.refuse_unequal("Set `unequal: skip` in data_cfg to leave them out.")
+        side = partition.train if training else partition.test
+        chosen = sorted({*side} & {*config.filters.get("subjects", side)})
+        selection = Selection(**{**config.filters, "subjects": chosen})
+        self._subset = subset = Subset(store, config.modalities, selection, config.skip_unequal)
+        subset.refuse_unequal("Set `unequal: skip` in data_cfg to leave them out.")
+        if subset.left_out and current_rank().rank == 0:
+            stderr.print(f"Using {len(subset):,} sequences; {subset.describe_left_out()}.")
 
         # OpenGait lists each subject's folders in alphabetical order.
-        subjects, walks, views = unpack(self._subset.codes)
+        subjects, walks, views = unpack(subset.codes)
         types = np.array([walk.folder for walk in WALKS], object)
         cameras = np.array([view.folder for view in VIEWS], object)
         type_ranks, camera_ranks = (names.argsort().argsort() for names in (types, cameras))
         self._order = np.lexsort((camera_ranks[views], type_ranks[walks], subjects))
 
-        starts = self._subset.starts.tolist()
-        self.indices_dict: dict[str, list[int]] = {
-            str(subject): list(range(starts[label], starts[label + 1]))
-            for label, subject in enumerate(self._subset.subjects)
-        }
-        self.label_list = [label for label, rows in self.indices_dict.items() for _ in rows]
         self.types_list: list[str] = types[walks[self._order]].tolist()
         self.views_list: list[str] = cameras[views[self._order]].tolist()
+        labels = {subject: f"{config.label_prefix}{subject}" for subject in subset.subjects}
+        self.label_list = [labels[subject] for subject in subjects.tolist()]
+        if config.self_supervised:
+            parts = zip(self.label_list, self.types_list, self.views_list, strict=True)
+            self.label_list = list(map("-".join, parts))
+        self.indices_dict: dict[str, list[int]] = {}
+        for index, label in enumerate(self.label_list):
+            self.indices_dict.setdefault(label, []).append(index)
         self.label_set = sorted(self.indices_dict)
         self.types_set = sorted(set(self.types_list))
         self.views_set = sorted(set(self.views_list))
@@ -73,25 +91,57 @@ class DataSet(Dataset[Item]):
 
     def __getitem__(self, index: int) -> Item:
         subset, number = self._subset, self._order[index]
-        arrays = []
-        for name, [member] in subset.read(np.array([number])).items():
-            row = subset.rows[name][number]
+        members, arrays = subset.read(np.array([number])), {}
+        for name, [member] in members.items():
+            row = subset.stored[name][number]
             array = subset.store.decode(name, int(row["code"]), int(row["frames"]), member)
-            arrays.append(np.require(array, requirements=["W"]))
-        return arrays, self._info(index)
+            arrays[name] = MODALITIES[name].as_loaded(array)
+        for name in subset.rows.keys() & COMPANIONS.keys():
+            companion = COMPANIONS[name]
+            if (source := companion.describes) in members and is_video(members[source][0]):
+                arrays[name] = companion.measure(arrays[source])
+                arrays[source] = companion.organise(arrays[source])
+        for name in self._config.binary:
+            arrays[name] = (arrays[name] > 0) * np.uint8(255)
+        inputs = [np.require(arrays[name], None, ["C", "W"]) for name in self._config.modalities]
+        return inputs, self._info(index)
 
     def _info(self, index: int) -> Info:
         key = format_key(self._subset.codes[self._order[index]])
-        paths = [f"{self._subset.store.location}/{name}/{key}" for name in self._subset.rows]
+        paths = [f"{self._subset.store.location}/{name}/{key}" for name in self._config.modalities]
         return [self.label_list[index], self.types_list[index], self.views_list[index], paths]
 
 
-def _modalities(data_in_use: object) -> list[str]:
-    names = as_list(data_in_use)
-    if not all(isinstance(name, str) for name in names):
+def _holds_other_data(root: Root) -> bool:
+    """Whether `root` is a local folder of folders, with no trace of a store.
+
+    Any other root is opened as a store, whose errors say what is wrong with it.
+    """
+    if (folder := local_path(root_url(root))) is None:
+        return False
+    try:
+        folders = {path.name for path in folder.iterdir() if path.is_dir()}
+    except OSError:
+        return False
+    ours = folders & MODALITIES.keys()
+    has_manifest = (folder / MANIFEST).exists()
+    if JOURNAL in folders or any(has_manifest or any((folder / m).glob("*.tar")) for m in ours):
+        return False
+    return bool(folders - ours)
+
+
+def _their_dataset(data_cfg: Mapping[str, Any], training: bool) -> object:
+    root = data_cfg["dataset_root"]
+    if training and (filters := [key for key in FILTERS if data_cfg.get(key) is not None]):
         raise UsageError(
-            f"A store has no file positions, so data_in_use names modalities: one or a list of "
-            f"{', '.join(repr(modality.tags[0]) for modality in MODALITIES.values())}. "
-            f"Got {data_in_use!r}."
+            f"{root} is not a store, and OpenGait's own class would ignore {', '.join(filters)}. "
+            "Remove that from data_cfg, or make a store with `ccgr ingest`."
         )
-    return list(dict.fromkeys(map(modality_named, names)))
+    try:
+        theirs = import_module("data.dataset").DataSet
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{root} is not a store, and OpenGait's own class cannot be imported ({error}). "
+            "Run this inside OpenGait, or make a store with `ccgr ingest`."
+        ) from error
+    return theirs(data_cfg, training)
