@@ -100,9 +100,7 @@ class Report(Scores):
         """Print the tables. Under torchrun, only rank 0 does."""
         if current_rank().rank == 0:
             console = Console(markup=False, highlight=False, emoji=False)
-            people = {"age group": self.by_age, "gender": self.by_gender}
-            for table in (*self._tables(), *tables.group_tables(people)):
-                table.caption = self.leak or table.caption
+            for table in self._all_tables():
                 console.print(table, "")
             console.print(str(self), soft_wrap=True)
 
@@ -112,6 +110,16 @@ class Report(Scores):
         Returns the files written. Under torchrun, only rank 0 writes.
         """
         return [] if current_rank().rank else saving.save(self, user_path(folder), pictures)
+
+    def _html(self) -> Iterator[str]:
+        yield from super()._html()
+        yield from map(tables.as_html, self._all_tables())
+
+    def _all_tables(self) -> Iterator[Table]:
+        people = {"age group": self.by_age, "gender": self.by_gender}
+        for table in (*self._tables(), *tables.group_tables(people)):
+            table.caption = self.leak or table.caption
+            yield table
 
     def _title(self) -> str:
         return (
@@ -156,7 +164,7 @@ class GridReport(Report):
             yield tables.published_table(self.headline, published.FULL)
 
 
-class RetrievalReport(Report, RetrievalScores):
+class RetrievalReport(RetrievalScores, Report):
     """Retrieval on CCGR's keys."""
 
     BREAKDOWNS = ("by_covariate", "by_group", "by_view", "by_layer")
@@ -165,14 +173,6 @@ class RetrievalReport(Report, RetrievalScores):
     by_group: dict[str, float] = Field(repr=False)
     by_view: dict[str, float] = Field(repr=False)
     by_layer: dict[str, float] = Field(repr=False)
-
-    def _title(self) -> str:
-        return f"{super()._title()}: {self.probes:,} probes, {self.gallery:,} in the gallery"
-
-    def _notes(self) -> Iterator[str]:
-        if self.skipped:
-            yield f"Skipped {self.skipped:,} probe(s) whose subject is not in the gallery."
-        yield from super()._notes()
 
     def _tables(self) -> Iterator[Table]:
         yield tables.covariate_table(self.by_covariate, self.by_group)

@@ -1,6 +1,7 @@
 """Figures with their intervals, for all the probes or for groups of them. All are in percent."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import ConfigDict, Field
 
+from ccgr_data._runtime.html import html_page, html_table, html_text
 from ccgr_data.catalog import AGE_GROUPS, COVARIATES, VIEWS, WALKS
 from ccgr_data.catalog.keys import unpack
 from ccgr_data.catalog.names import Record
@@ -61,6 +63,24 @@ class Scores(Record):
             for name, value in self.headline.items()
         )
 
+    def _repr_html_(self) -> str:
+        return html_page(self._html())
+
+    def _html(self) -> Iterator[str]:
+        rows = [("figure", "percent", "95% interval")]
+        for name, value in self.headline.items():
+            interval = " to ".join(f"{end:.2f}" for end in self.intervals.get(name, ()))
+            rows.append((LABELS[name], f"{value:.2f}", interval))
+        yield from map(partial(html_text, bold=True), self._notes())
+        yield html_table(self._title(), rows, labels=1)
+
+    def _title(self) -> str:
+        return "Scores"
+
+    def _notes(self) -> Iterator[str]:
+        """What a reader must know about the figures."""
+        yield from ()
+
 
 class RetrievalScores(Scores):
     """Retrieval on any dataset."""
@@ -75,6 +95,14 @@ class RetrievalScores(Scores):
     probes: int
     gallery: int
     skipped: int = Field(description="Probes left out because the gallery lacks their subject.")
+
+    def _title(self) -> str:
+        return f"{super()._title()}: {self.probes:,} probes, {self.gallery:,} in the gallery"
+
+    def _notes(self) -> Iterator[str]:
+        if self.skipped:
+            yield f"Skipped {self.skipped:,} probe(s) whose subject is not in the gallery."
+        yield from super()._notes()
 
 
 def headline_fields(table: pa.Table) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""A report's figures as terminal tables, laid out as in the paper."""
+"""A report's figures as tables, laid out as in the paper."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
@@ -6,6 +6,7 @@ from statistics import fmean
 from rich import box
 from rich.table import Column, Table
 
+from ccgr_data._runtime.html import html_table
 from ccgr_data.catalog import COVARIATES, VIEWS
 from ccgr_data.evaluation import published
 from ccgr_data.evaluation.probes import LABELS
@@ -109,6 +110,13 @@ def new_table(title: str, labels: Iterable[str], figures: Iterable[str]) -> Tabl
     columns = [Column(name, overflow="fold") for name in labels]
     columns += [Column(name, justify="right", overflow="fold") for name in figures]
     return Table(*columns, title=title, box=box.HORIZONTALS, min_width=len(title) + 2)
+
+
+def as_html(table: Table) -> str:
+    columns = [[str(cell) for cell in (column.header, *column.cells)] for column in table.columns]
+    labels = sum(column.justify == "left" for column in table.columns)
+    notes = [str(table.caption)] if table.caption else []
+    return html_table(str(table.title), list(zip(*columns, strict=True)), labels, notes)
 
 
 def _with_interval(group: Group, figure: str) -> str:

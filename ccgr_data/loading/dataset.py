@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 import pyarrow as pa
 import torch
+from PIL.Image import Image
 
 from ccgr_data._runtime.devices import Device
 from ccgr_data._runtime.filters import FILTERS, Filters, Names
@@ -29,6 +30,8 @@ from ccgr_data.loading.subset import Subset
 from ccgr_data.modalities import modality_named
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store.download import download
+from ccgr_data.store.limits import MAX_FRAMES
+from ccgr_data.viewing.sheet import draw_rows
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -207,9 +210,23 @@ class CCGR(Resumable):
         super().set_epoch(epoch)
         self._identity_streams.pin(epoch)
 
+    def show(self, *, limit: int = 36, frames: int | None = None, size: int = 64) -> Image:
+        """A contact sheet of the selection as it is stored, which a notebook displays inline.
+
+        The options are those of `ccgr show`.
+        """
+        return draw_rows(
+            self._subset.store,
+            self._subset.stored,
+            animated=False,
+            limit=whole_number("limit", limit, 1, 2000),
+            frames=None if frames is None else whole_number("frames", frames, 1, MAX_FRAMES),
+            size=whole_number("size", size, 16, 1024),
+        ).pages[0]
+
     def download(self) -> None:
         """Fill the cache with the selection, in large reads. A local root needs nothing."""
-        download(self._subset.store, self._subset.rows)
+        download(self._subset.store, self._subset.stored)
 
     def webdataset(self) -> "DataPipeline":
         """The same samples as a `webdataset.DataPipeline`, with `__key__` and `__url__` added."""

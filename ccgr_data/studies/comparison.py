@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from ccgr_data._runtime.files import AnyPath, user_path
+from ccgr_data._runtime.html import html_page, html_table
 from ccgr_data.catalog import COVARIATES, VIEWS
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.selection import as_list
@@ -31,6 +32,12 @@ class Comparison:
     def show(self) -> None:
         """Print the tables."""
         show_sheets(self.sheets)
+
+    def _repr_html_(self) -> str:
+        return html_page(
+            html_table(sheet.title, sheet.cells(str), len(sheet.labels), sheet.notes)
+            for sheet in self.sheets
+        )
 
     def text(self, form: str) -> str:
         """The tables as "markdown", "latex" or "csv"."""

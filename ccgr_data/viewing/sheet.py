@@ -1,6 +1,6 @@
 """Contact sheets and animations of a selection."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -56,13 +56,26 @@ def draw_sheet(
     frames: int | None = None,
     size: int = 64,
 ) -> Sheet:
-    """Draw up to `limit` sequences: a fixed sample of those that have all of `modalities`.
+    """Draw the selected sequences that have all of `modalities`. Default: the store's first."""
+    tables, _ = select_rows(store, modalities or [*store.shards][:1], selection)
+    return draw_rows(store, tables, animated=animated, limit=limit, frames=frames, size=size)
+
+
+def draw_rows(
+    store: Store,
+    tables: Mapping[str, Rows],
+    *,
+    animated: bool,
+    limit: int,
+    frames: int | None,
+    size: int,
+) -> Sheet:
+    """Draw a fixed sample of up to `limit` sequences. Row i is the same one in every modality.
 
     A still sheet shows `frames` frames of each side by side, spread over its length; an animation
     plays the first `frames`, looping shorter sequences. Modalities go one below another. Several
     views of a single walk are laid out by layer and angle.
     """
-    tables, _ = select_rows(store, modalities or [*store.shards][:1], selection)
     selected = next(iter(tables.values()))["code"]
     # By hash, since evenly spaced rows of a full grid can all have the same walk or view.
     codes = np.sort(selected[np.argsort(mix(0, selected))[:limit]])
