@@ -18,8 +18,9 @@ LAYERS = [
     ["studies"],
     ["training"],
     ["__init__"],  # the public names, which the trainer uses as any program would
-    ["evaluation", "interop", "viewing", "verify", "schema"],
+    ["evaluation", "interop", "verify", "schema"],
     ["loading"],
+    ["viewing"],
     ["roots"],
     ["synthetic"],
     ["ingest"],

@@ -4,8 +4,10 @@ import pickle
 import zlib
 
 import numpy as np
+import pytest
 
 from ccgr_data import catalog
+from ccgr_data.ingest import IncompleteIngestError, ingest
 
 TAGS = {
     "silhouette": "sil",
@@ -83,3 +85,10 @@ def store_files(folder):
         for path in folder.rglob("*")
         if path.is_file() and ".ingest" not in path.parts
     }
+
+
+def faults_of(*arguments, **options):
+    """Of an ingest that must store the rest, and then raise."""
+    with pytest.raises(IncompleteIngestError) as raised:
+        ingest(*arguments, **options)
+    return raised.value.report.faults

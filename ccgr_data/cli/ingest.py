@@ -53,8 +53,8 @@ def command(
     """Convert the download into a store, or add to one. Run it again to carry on."""
     from ccgr_data._runtime.progress import stderr
     from ccgr_data._runtime.ranks import joined
-    from ccgr_data.errors import DataError, UsageError
-    from ccgr_data.ingest import ingest
+    from ccgr_data.errors import UsageError
+    from ccgr_data.ingest import IncompleteIngestError, ingest
     from ccgr_data.ingest.faults import describe_faults
 
     if not (sources or demographics or partition or mini is not None):
@@ -62,20 +62,23 @@ def command(
             "Name a SOURCE, or give --demographics, --partition, --mini or --full for a store."
         )
     with joined() as rank:
-        report = ingest(
-            sources or [],
-            to,
-            people=demographics,
-            encoding=encoding,
-            partition=partition,
-            codec=codec,
-            mini=mini,
-            replace=replace,
-            trust_folders=trust_folders,
-            skip_bad=skip_bad,
-            list_ignored=list_ignored,
-            rank=rank,
-        )
+        try:
+            report = ingest(
+                sources or [],
+                to,
+                people=demographics,
+                encoding=encoding,
+                partition=partition,
+                codec=codec,
+                mini=mini,
+                replace=replace,
+                trust_folders=trust_folders,
+                skip_bad=skip_bad,
+                list_ignored=list_ignored,
+                rank=rank,
+            )
+        except IncompleteIngestError as error:
+            report = error.report  # raised again below, once the report has been printed
     if rank.rank != 0:
         return
     faults = describe_faults(report.faults, in_full=True) if list_faults else []
@@ -85,7 +88,4 @@ def command(
     if report.faults and skip_bad:
         stderr.print(f"Gaps recorded in the manifest: {len(report.faults):,}.")
     elif report.faults:
-        raise DataError(
-            f"Faulty files or folders left out: {len(report.faults):,}; --list-faults names all. "
-            "Mend them and run the same command again, or accept the gaps with --skip-bad."
-        )
+        raise IncompleteIngestError(report)

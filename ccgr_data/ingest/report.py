@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
+from ccgr_data.errors import DataError
 from ccgr_data.ingest.compatibility import EDITIONS
 from ccgr_data.store.manifest import Gap
 
@@ -26,4 +27,18 @@ class IngestReport:
             f"{self.root}{edition}: {self.changed:,} shards written and {self.unchanged:,} "
             f"unchanged, from {self.files:,} files ({decimal(self.size)}); "
             f"{self.ignored:,} other files ignored."
+        )
+
+
+class IncompleteIngestError(DataError):
+    """Faulty files were left out. All else is stored, and `report.faults` names them."""
+
+    def __init__(self, report: IngestReport) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return (
+            f"Faulty files or folders left out: {len(self.report.faults):,}; --list-faults names "
+            "all. Mend them and run the same command again, or accept the gaps with --skip-bad."
         )

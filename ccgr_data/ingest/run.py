@@ -21,7 +21,7 @@ from ccgr_data.ingest.faults import describe_faults
 from ccgr_data.ingest.listing import Listing
 from ccgr_data.ingest.lock import locked
 from ccgr_data.ingest.repair import repair
-from ccgr_data.ingest.report import IngestReport
+from ccgr_data.ingest.report import IncompleteIngestError, IngestReport
 from ccgr_data.ingest.sources import open_source
 from ccgr_data.ingest.survey import Survey, from_all, survey
 from ccgr_data.modalities import MODALITIES
@@ -54,9 +54,9 @@ def ingest(
 
         report = ingest("CCGR-MINI", "s3://lab/ccgr", partition="CCGR-MINI.json")
 
-    The options are those of `ccgr ingest`, with `people` for the subject table. Faulty files are
-    left out, summed up on stderr and returned in the report; `skip_bad` records them in the
-    manifest too. With a `rank`, every rank of the process group must make this call.
+    The options are those of `ccgr ingest`, with `people` for the subject table. If files are
+    faulty, the rest is stored and `IncompleteIngestError` is raised, unless `skip_bad` accepts the
+    gaps. With a `rank`, every rank of the process group must make this call.
     """
     leader = rank.rank == 0
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
@@ -117,7 +117,7 @@ def ingest(
     other_forms = [path for outcome in outcomes for path in outcome.left_out.ignored]
     if leader and other_forms:
         stderr.print(_describe_other_forms(outcomes))
-    return IngestReport(
+    report = IngestReport(
         root=str(location),
         mini=facts["mini"],
         files=found.files - len(other_forms),
@@ -128,6 +128,9 @@ def ingest(
         ignored=found.ignored + len(other_forms),
         ignored_files=tuple(sorted([*found.ignored_files, *other_forms]) if list_ignored else ()),
     )
+    if faults and not skip_bad:
+        raise IncompleteIngestError(report)
+    return report
 
 
 def _describe_other_forms(outcomes: Sequence[Outcome]) -> str:

@@ -59,8 +59,8 @@ def frame_shapes(ds: CCGR, *, transformed: bool, what: str) -> Shapes:
     for name, rows in subset.rows.items():
         modality = MODALITIES[name]
         shapes[name] = tuple(modality.crop(first[name]).shape[1:])
-        if transformed or modality.may_be_video:  # these get their size as they are loaded
-            continue
+        if transformed or modality.may_be_video or name not in subset.stored:
+            continue  # these get their size as they are loaded
         stored = subset.store.frame_shapes(name, rows)
         if len({modality.as_loaded(np.empty((1, *shape))).shape for shape in stored}) > 1:
             sizes = (

@@ -66,7 +66,7 @@ def stored_keys(root):
 )
 def test_what_stands_in_the_place_of_data_is_a_fault(source, tmp_path, name, blamed, cause):
     add(source, name)
-    [fault] = ingest(source, tmp_path / "store").faults
+    [fault] = trees.faults_of(source, tmp_path / "store")
     assert (fault.source, cause in fault.cause) == (blamed or name, True)
     assert stored_keys(tmp_path / "store") == KEYS
 
@@ -84,7 +84,9 @@ def test_what_lies_beside_its_finished_self_is_ignored_and_can_be_listed(ccgr, s
 def test_one_modality_does_not_stand_for_anothers_archive(source, tmp_path):
     write_tree(source / "poses", KEYS[:1], ["pose"])
     add(source, "poses/3.zip")
-    assert [fault.source for fault in ingest(source, tmp_path / "store").faults] == ["poses/3.zip"]
+    assert [fault.source for fault in trees.faults_of(source, tmp_path / "store")] == [
+        "poses/3.zip"
+    ]
 
 
 def test_ranks_agree_on_faults_and_ignored_files(ccgr, source, tmp_path):
@@ -121,7 +123,7 @@ def test_copies_are_stored_once_unless_they_differ(source, tmp_path):
     assert not ingest([source, tmp_path / "copy"], tmp_path / "store").faults
     assert stored_keys(tmp_path / "store") == KEYS
     put(tmp_path / "copy", KEY, "silhouette", array_for(KEY, "parsing"))
-    [fault] = ingest([source, tmp_path / "copy"], tmp_path / "other").faults
+    [fault] = trees.faults_of([source, tmp_path / "copy"], tmp_path / "other")
     assert (fault.key, "differs from 'CCGR/1/BG1" in fault.cause) == (KEY, True)
     assert stored_keys(tmp_path / "other") == KEYS[1:]
 

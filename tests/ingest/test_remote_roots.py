@@ -161,7 +161,8 @@ def test_what_a_race_without_a_lock_left_is_mended(tmp_path, staged, index_delet
     text = manifest.model_copy(update={"version": 1}).to_bytes()
     (folder / "manifest.json").write_bytes(text.replace(b".tar", b".staged") if staged else text)
 
-    report = ingest(write_tree(tmp_path / "c", ["0002/BG/L1-000"], ["pose"]), f"local://{folder}")
+    another = write_tree(tmp_path / "c", ["0002/BG/L1-000"], ["pose"])
+    report = ingest(another, f"local://{folder}", skip_bad=True)
     assert keys_at(folder) == [*theirs, "0002/BG/L1-000"]
     if not index_deleted:
         assert [fault.key for fault in report.faults] == [k for k in KEYS[:2] if k not in theirs]

@@ -44,7 +44,7 @@ def test_a_changed_file_is_noticed(tmp_path, request, remote):
     ingest([source], Location(url, options))
     time.sleep(0.02)
     put(source, KEYS[0], "silhouette", changed := 255 - array_for(KEYS[0], "silhouette"))
-    [fault] = ingest(source, url, storage_options=options).faults
+    [fault] = trees.faults_of(source, url, storage_options=options)
     assert (fault.key, "--replace" in fault.cause) == (KEYS[0], True)
     kept = CCGR(url, storage_options=options)[0]["silhouette"]
     np.testing.assert_array_equal(kept, array_for(KEYS[0], "silhouette"))
@@ -75,7 +75,7 @@ def test_a_file_that_turns_bad_leaves_the_stored_sequence(tmp_path):
     ingest([source], root)
     before = store_files(root.folder)
     put(source, KEYS[0], "pose", b"")
-    assert len(ingest([source], root).faults) == 1
+    assert len(trees.faults_of([source], root)) == 1
     assert store_files(root.folder) == before
 
 
@@ -96,7 +96,7 @@ def test_mending_a_shard_keeps_all_that_can_be_kept(tmp_path):
     data = bytearray(shard.read_bytes())
     data[offsets[0]] = data[offsets[1]] = 0
     shard.write_bytes(data)
-    [fault] = ingest([write_tree(tmp_path / "first", keys[:1], ["pose"])], root).faults
+    [fault] = trees.faults_of([write_tree(tmp_path / "first", keys[:1], ["pose"])], root)
     assert (fault.key, "is lost" in fault.cause) == (keys[1], True)
     assert [sample["key"] for sample in CCGR(root.folder, modality="pose")] == keys[::2]
 

@@ -125,7 +125,7 @@ def test_users_own_ratios_are_ignored_and_named(source, tmp_path, capsys, conten
 def test_damaged_ratios_are_a_fault_and_good_ones_hide_none(source, tmp_path):
     trees.put(source, KEY, "ratios", pickle.dumps(SIZES)[:-20])
     trees.put(source, OTHER_KEY, "ratios", SIZES).with_name("001.png").touch()
-    causes = sorted(fault.cause for fault in ingest(source, tmp_path / "store").faults)
+    causes = sorted(fault.cause for fault in trees.faults_of(source, tmp_path / "store"))
     assert [cause[:12] for cause in causes] == ["is a view's ", "is cut short"]
 
 
