@@ -10,6 +10,8 @@ import pickle
 import re
 import shlex
 import shutil
+from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 
 import fsspec
@@ -20,6 +22,7 @@ from ccgr_data import CCGR
 from ccgr_data.evaluation import save_embeddings
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
+from ccgr_data.training import Recipe, Settings
 from tests import processes, trees
 
 PAGES = [processes.REPOSITORY / "README.md", *sorted(processes.REPOSITORY.glob("docs/*.md"))]
@@ -83,6 +86,7 @@ def run_command(words, ccgr):
     if "train" in words or "study" in words:
         is_own = any(".py:" in word for word in words)
         words = [*words, *BRIEF, *([] if is_own else ["--width", "0.03"])]
+        words += ["--validate", "3"] if "--validate" in words else []
     if words[:1] == ["ccgr"]:
         result = ccgr(*words[1:])
         assert result.code == 0, f"{words}: {result.err}"
@@ -112,3 +116,16 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["", "catalog", "evaluation", "ingest", "studies", "training", "training.models"],
+)
+def test_the_reference_has_every_public_name(module):
+    text = (processes.REPOSITORY / "docs/reference.md").read_text("utf-8")
+    names = import_module(f"ccgr_data.{module}".rstrip(".")).__all__
+    if module == "training":
+        names = [*names, *Recipe.model_fields, *(field.name for field in fields(Settings))]
+    mentioned = re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", text)))
+    assert set(names) <= set(mentioned)

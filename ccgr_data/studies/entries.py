@@ -94,8 +94,9 @@ def _differ_only_in_seed(a: Report, b: Report) -> bool:
     if not (a.provenance and b.provenance):
         return False
     seeds = [origin.recipe.get("seed") for origin in (a.provenance, b.provenance)]
+    best_step_varies = {"step": True} if a.provenance.recipe.get("validate") else {}
     first, second = (
-        origin.model_dump(exclude={"root": True, "recipe": {"seed"}})
+        origin.model_dump(exclude={"root": True, "recipe": {"seed"}, **best_step_varies})
         for origin in (a.provenance, b.provenance)
     )
     scored_alike = (a.metric, a.flatten) == (b.metric, b.flatten)

@@ -18,9 +18,13 @@ def run(tmp_path, monkeypatch):
     """Saves a report of the embeddings with some noise, and returns its folder."""
     monkeypatch.setattr("ccgr_data.evaluation.saving.can_draw", lambda: False)
 
-    def run(name, seed=0, noise=0.3, trained_on=(), rate=0.1, update=None, **options):
-        recipe = {"seed": seed, "rate": rate}
-        origin = Provenance(model="mine", modality="pose", trained_on=trained_on, recipe=recipe)
+    def run(
+        name, seed=0, noise=0.3, trained_on=(), rate=0.1, step=9, validate=0, update=None, **options
+    ):
+        recipe = {"seed": seed, "rate": rate, "validate": validate}
+        origin = Provenance(
+            model="mine", modality="pose", step=step, trained_on=trained_on, recipe=recipe
+        )
         noisy = EMBEDDINGS + noise * np.random.default_rng(seed).normal(size=EMBEDDINGS.shape)
         report = evaluate(noisy, KEYS, provenance=origin, **options)
         report.model_copy(update=update).save(tmp_path / name)
@@ -38,6 +42,12 @@ def test_only_runs_that_differ_in_seed_alone_share_a_row(run):
     assert entries[0].headline["rank1_hard"] == fmean(figures)
     assert entries[0].deviations["rank1_hard"] == stdev(figures) > 0
     assert f"| {fmean(figures):.1f} ± {stdev(figures):.1f} |" in compare(folders).text("markdown")
+
+
+@pytest.mark.parametrize(("validate", "rows"), [(0, 2), (5, 1)])
+def test_seeds_may_differ_in_the_step_that_validation_chose(run, validate, rows):
+    folders = [run("a", 0, step=4, validate=validate), run("b", 1, step=9, validate=validate)]
+    assert len(compare(folders).entries) == rows
 
 
 def test_differences_are_paired(run):

@@ -12,8 +12,8 @@ from ccgr_data.training import Settings, Trainer, load_model, read_log, train
 from ccgr_data.training.checkpoints import load_checkpoint
 from tests.training.helpers import TINY, make_store, tiny
 
-# Written by the first release, after one step on noise. Never regenerate it.
-FORMAT_1 = Path(__file__).with_name("format-1.pt")
+# Written by releases, after a step or two on noise. Never regenerate them.
+FORMAT_1, FORMAT_2 = (Path(__file__).with_name(f"format-{number}.pt") for number in (1, 2))
 UNSCORED = Settings(device="cpu", score=False)
 
 
@@ -27,10 +27,25 @@ def finished(walkers, tmp_path):
     return tmp_path / "run"
 
 
-def test_a_format_1_checkpoint_gives_the_embeddings_that_it_always_gave():
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        (FORMAT_1, [0.169754, 0.236669, -0.207205, -1.150898]),
+        (FORMAT_2, [0.219221, -0.024701, -0.215090, -0.829186]),
+    ],
+)
+def test_a_released_checkpoint_gives_the_embeddings_that_it_always_gave(path, expected):
     clip = (torch.arange(2 * 64 * 44) % 7 / 7).view(1, 2, 64, 44)
-    embedding = load_model(FORMAT_1)(clip).embeddings[0, :, 5]
-    assert embedding.tolist() == pytest.approx([0.169754, 0.236669, -0.207205, -1.150898], rel=1e-3)
+    assert load_model(path)(clip).embeddings[0, :, 5].tolist() == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_format_2_checkpoint_keeps_its_history_and_resumes(walkers, tmp_path):
+    shutil.copy(FORMAT_2, tmp_path / "checkpoint.pt")
+    recipe, start = tiny(width=1 / 128, steps=3), load_checkpoint(tmp_path).run.start
+    train(recipe, tmp_path, walkers, init=start.path, settings=Settings(log_every=1))
+    run = load_checkpoint(tmp_path).run
+    assert [line["step"] for line in read_log(tmp_path)] == [3]
+    assert (run.start.seen.real, run.extensions) == ((1, 2, 3), ((1, 1), (2, 2)))
 
 
 def test_a_format_1_checkpoint_resumes(walkers, tmp_path):
