@@ -59,7 +59,7 @@ def pick(population: Any, count: int) -> list[int]:
 
 def collate(items: list[tuple[np.ndarray, int]], floats: bool) -> tuple[torch.Tensor, torch.Tensor]:
     clips = np.stack([frames[pick(range(len(frames)), 30)] for frames, _ in items])[..., 10:-10]
-    clips = (clips / 255.0).astype(np.float32) if floats else clips
+    clips = clips / np.float32(255) if floats else clips
     return torch.from_numpy(clips), torch.tensor([label for _, label in items])
 
 

@@ -80,7 +80,9 @@ class Checkout(Contender):
 
 @cache
 def _open(root: str, cache_folder: str | bool) -> CCGR:
-    return CCGR(root, shuffle=True, cache=cache_folder, **CLIPS)
+    ds = CCGR(root, shuffle=True, cache=cache_folder, **CLIPS)
+    ds.set_epoch(0)  # so that every release reads the same batches in every round
+    return ds
 
 
 def serve() -> None:

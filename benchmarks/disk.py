@@ -51,6 +51,8 @@ def _whole_passes(loaders: dict[str, object], sequences: int) -> dict[str, Trial
 
 def identity_batches(inputs: Inputs) -> None:
     job, tree = Job("", inputs.count(100)), inputs.pickles("dense")
+    for path in tree.glob("*/*/*/*"):  # the stores are small, and their first batches warm them
+        path.read_bytes()
     workers = list(range(cores() + 2))
     trials = _contenders(inputs, "dense", job) | _pickles(tree, workers, inputs.count(50))
     trials |= _contenders(inputs, "dense", job._replace(floats=True), "float32: ")

@@ -121,7 +121,8 @@ def into_an_empty_cache(inputs: Inputs) -> None:
     """The first 200 batches of a store in Mini's shape."""
 
     def first_batches(contender: Contender, url: str) -> tuple[float, float]:
-        with TemporaryDirectory(dir=inputs.scratch) as cache:
+        # Reads that were under way may still write to the cache while it is deleted.
+        with TemporaryDirectory(dir=inputs.scratch, ignore_cleanup_errors=True) as cache:
             return contender.measure(Job(url, count=count, warm=0, cache=cache))
 
     count = inputs.count(200)

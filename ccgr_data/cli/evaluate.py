@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ccgr_data.cli.options import JsonOption, print_json, with_filters
+from ccgr_data.cli.options import DeviceOption, JsonOption, print_json, with_filters
 
 
 @with_filters
@@ -37,9 +37,7 @@ def command(
             show_default=False,
         ),
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
-    ] = None,
+    device: DeviceOption = None,
     precision: Annotated[
         str | None,
         typer.Option(help="float32 or float64, for easy and hard. Default: chosen by a trial."),

@@ -31,7 +31,7 @@ def retrieval_scores(
 ) -> RetrievalScores:
     """Rank-k, mAP and mINP, by the code that scores Mini. Equal labels mean the same subject.
 
-        retrieval_scores(probes, ["ann", "bo"], gallery, ["bo", "cy", "ann"]).rank1
+        retrieval_scores(probes, ["p1", "p2"], gallery, ["p2", "p3", "p1"]).rank1
 
     Every probe meets the whole gallery. Probes whose label it lacks are skipped and counted.
     """

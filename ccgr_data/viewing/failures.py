@@ -10,7 +10,7 @@ from ccgr_data.catalog.keys import parse_key
 from ccgr_data.errors import UsageError
 from ccgr_data.store import Store
 from ccgr_data.viewing.canvas import GAP, LINE, new_page, text_width, write
-from ccgr_data.viewing.sheet import MAX_PIXELS, _tiles
+from ccgr_data.viewing.sheet import MAX_PIXELS, draw_tiles
 
 _COLUMNS = (
     ("probe", "#ffffff"),
@@ -59,7 +59,7 @@ def draw_failures(
                 "Name the store that was embedded with --root."
             )
         x, y = corners[line, column]
-        for step, tile in enumerate(_tiles(store, modality, row, frames, animated, size)):
+        for step, tile in enumerate(draw_tiles(store, modality, row, frames, animated, size)):
             page, place = divmod(step, across)
             pages[page].paste(tile, (x + place * size, y + LINE + below * size))
     return pages

@@ -100,7 +100,7 @@ def draw_rows(
         write(blank, x, top + y, label)
     pages = [blank.copy() for _ in range(page_count)]
     for line, (modality, rows) in enumerate(tables.items()):
-        draw = partial(_tiles, store, modality, count=frames, animated=animated, size=size)
+        draw = partial(draw_tiles, store, modality, count=frames, animated=animated, size=size)
         drawn = read_ahead(draw, rows[:, None], _READS_AT_ONCE, _READS_AT_ONCE)
         below = top + LINE + line * (size + _SEAM)
         for tiles, (x, y) in zip(drawn, layout.corners, strict=True):
@@ -129,7 +129,7 @@ def _lay_out(codes: Codes, width: int, height: int, by_layer: bool) -> _Layout:
     )
 
 
-def _tiles(
+def draw_tiles(
     store: Store, modality: str, row: Rows, count: int, animated: bool, size: int
 ) -> list[Image.Image]:
     code, length = int(row["code"][0]), int(row["frames"][0])

@@ -163,7 +163,7 @@ list(DataLoader(ds, None, num_workers=2, worker_init_fn=lambda _: gc.collect()))
 @pytest.mark.parametrize(
     ("url", "shown"),
     [
-        ("s3://ccgr/alice@lab/store", "s3://ccgr/alice@lab/store"),
+        ("s3://ccgr/team@lab/store", "s3://ccgr/team@lab/store"),
         ("http://host:80/a@b", "http://host:80/a@b"),
         ("s3://key:sec/ret@ccgr/store", "s3://ccgr/store"),
         ("https://token@host/store?signature=1", "https://host/store"),
