@@ -22,7 +22,7 @@ from benchmarks.contender import HERE
 from benchmarks.harness import judge
 from ccgr_data.training.models import MODELS
 
-#: How many times as fast as release 0.1.0 a step should be, as a long run takes it by default.
+#: How many times as fast as release 0.1.0 a step should be, compiled where that is timed.
 STEP_TARGETS = {
     "gaitbase": 104 / 92,
     "deepgaitv2": 236 / 190,

@@ -34,9 +34,10 @@ def steps(root: str, run: Path, model: str, readings: int, compiled: bool, **cha
 def embedding(root: str, run: Path, subjects: str, check: bool) -> dict:
     """A whole call of `embed`, after a small one that starts CUDA."""
     few, out = {"subjects": "601-604"}, run / "timed.npz"
-    embed(run, run / "few.npz", filters=few)
+    half = Settings(precision="float16")  # 0.1.0 embeds in float32 whatever this says
+    embed(run, run / "few.npz", filters=few, settings=half)
     start = time.perf_counter()
-    embed(run, out, filters={"subjects": subjects})
+    embed(run, out, filters={"subjects": subjects}, settings=half)
     taken = time.perf_counter() - start
     frames = CCGR(root, split="test", subjects=subjects).table["silhouette_length"].to_numpy().sum()
     result = {"frames": int(frames), "speed": frames / taken}

@@ -25,7 +25,10 @@ DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
 ]
 PrecisionOption = Annotated[
-    str | None, typer.Option(help="float16 (a GPU's default), bfloat16 or float32 (the CPU's).")
+    str | None,
+    typer.Option(
+        help="float16, bfloat16 or float32. Default: float16 to train on a GPU, else float32."
+    ),
 ]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, help="Decoding threads on each rank.")]
 RunArgument = Annotated[

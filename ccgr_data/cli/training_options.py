@@ -54,9 +54,8 @@ def _read(
     device: DeviceOption = None,
     precision: PrecisionOption = None,
     compiled: Annotated[
-        bool | None,
-        typer.Option("--compile/--no-compile", help="Default: for a long run on one GPU."),
-    ] = None,
+        bool, typer.Option("--compile", help="Use torch.compile, where it works.")
+    ] = False,
     threads: ThreadsOption = None,
     log_every: Annotated[int, typer.Option(help="Steps between log lines.")] = Settings.log_every,
     save_every: Annotated[int, typer.Option(help="Steps between saves.")] = Settings.save_every,

@@ -36,7 +36,7 @@ class Grid:
         subjects, places = np.unique(codes // CELLS, return_inverse=True)
         self._places = row_of[codes % CELLS], places
 
-        width = -(-len(subjects) // 8) * 8  # tensor cores need a multiple of 8
+        width = -(-len(subjects) // 8) * 8  # a GPU's quickest products need a multiple of 8
         self.members: Indices = np.full((len(cells), width), -1)
         self.members[self._places] = np.arange(len(codes))
         self.columns: Indices = np.where(walks == NM1, len(WALKS) + views, walks)

@@ -6,9 +6,6 @@ import torch
 
 from ccgr_data.training.collective import say
 
-#: Compiling takes a minute or two, which a run of this many steps repays.
-LONG_RUN = 10_000
-
 
 class Compiled:
     """A function compiled for each shape that it meets: general shapes would gain nothing."""

@@ -33,12 +33,11 @@ def embed_samples(
 ) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
     """Keys and their embeddings, a block at a time, in the order of the samples.
 
-    A GPU uses half precision unless the first sequences show that to be too coarse for the model.
+    "float16" is followed unless the first sequences show it to be too coarse for the model.
     The model is left as it was found.
     """
     declared = declaration_of(model)
-    fast = device.type == "cuda" and declared.half_precision
-    half = precision == "float16" or (fast and precision != "float32")
+    half = precision == "float16"
     with _borrowed(model, device), ExitStack() as folding:
         embedder, pending = _Embedder(model, device), None
         for number, window in enumerate(windows(samples, modalities, declared.longest)):

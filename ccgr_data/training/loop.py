@@ -10,7 +10,6 @@ import torch
 
 from ccgr_data import CCGR
 from ccgr_data._runtime.files import AnyPath, user_path
-from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import GridReport, RetrievalReport, load_embeddings, load_report
@@ -18,7 +17,6 @@ from ccgr_data.roots import Root, open_store
 from ccgr_data.training import embedding
 from ccgr_data.training.checkpoints import Checkpoint
 from ccgr_data.training.collective import on_first_rank, say
-from ccgr_data.training.compiling import LONG_RUN
 from ccgr_data.training.data import frame_shapes, training_batches, training_data
 from ccgr_data.training.devices import working_on
 from ccgr_data.training.fitting import fit
@@ -134,9 +132,6 @@ def _train(
     settings: Settings,
 ) -> None:
     recipe, step, compiled = run.recipe, state["step"] if state else 0, settings.compile
-    if compiled is None:
-        on_one_gpu = device.type == "cuda" and current_rank().world_size == 1
-        compiled = on_one_gpu and recipe.steps - step >= LONG_RUN
     if compiled:
         torch.compiler.reset()  # an earlier run's shapes would count against torch's limit
     stream = training_batches(recipe, ds, device, settings.threads)

@@ -12,18 +12,9 @@ from tests.evaluation.reference import DEVICES, KINDS, check, make
 FLOAT32_KINDS = [kind for kind in KINDS if kind != "clusters"]
 
 
-@pytest.fixture(params=["cpu", "split on a cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request, monkeypatch):
-    """Also a GPU's bfloat16 pieces, multiplied in float32 as its tensor cores do."""
-    if request.param != "split on a cpu":
-        return request.param
-    monkeypatch.setattr(distances, "_suits_tensor_cores", lambda x: x.dtype == torch.float32)
-    monkeypatch.setattr(distances, "_product", lambda a, b: torch.bmm(widen(a), widen(b).mT))
-    return "cpu"
-
-
-def widen(factors):
-    return factors.to(torch.promote_types(factors.dtype, torch.float32))
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
 
 
 @pytest.mark.parametrize("kind", ["plain", "far", "dead part", "huge", "tiny"])

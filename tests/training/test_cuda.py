@@ -39,12 +39,13 @@ def largest_error(found, expected):
     return (errors / lengths).max()
 
 
+@pytest.mark.parametrize("precision", [None, "float16"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_file_from_the_gpu_is_within_the_tolerance_of_float32(name, walkers, tmp_path):
+def test_a_file_from_the_gpu_is_within_the_tolerance_of_float32(name, precision, walkers, tmp_path):
     recipe = tiny(name, width=1 / 4)
     model, ds = build_model(recipe, 2), CCGR(walkers, modality=recipe.modality, split="all")
-    for device in ("cuda", "cpu"):
-        embed_model(model, ds, tmp_path / f"{device}.npz", device=device)
+    embed_model(model, ds, tmp_path / "cuda.npz", device="cuda", precision=precision)
+    embed_model(model, ds, tmp_path / "cpu.npz", device="cpu")
     gpu, cpu = (
         load_embeddings(tmp_path / f"{device}.npz").embeddings for device in ("cuda", "cpu")
     )
@@ -62,7 +63,7 @@ def test_a_users_model_trains_and_is_scored(walkers, tmp_path, compiled):
 
 def test_validating_in_half_precision_leaves_the_model_to_train_on(tmp_path):
     keys = [f"{s:04d}/{walk}/L1-000" for s in range(1, 5) for walk in ("NM1", "BG", "CL")]
-    settings = Settings(validate_every=1, score=False)
+    settings = Settings(validate_every=1, score=False, precision="float16")
     train(
         tiny("deepgaitv2", steps=3),
         tmp_path / "run",

@@ -11,7 +11,7 @@ from ccgr_data.training.models import MODELS
 from ccgr_data.training.models.gaitgl import generalised_mean
 from ccgr_data.training.models.gaitgraph2 import branches
 from ccgr_data.training.models.layers import Banded, conv, strip_pool
-from ccgr_data.training.models.timeline import _ROUNDING, Timeline
+from ccgr_data.training.models.timeline import _ROUNDING, LENGTH_ROUNDING, Timeline
 from tests import processes
 from tests.training.helpers import random_clips
 
@@ -120,9 +120,11 @@ def test_in_training_padding_reaches_no_statistic_and_no_gradient(name):
 def test_the_gpus_filler_frames_change_no_embedding_and_no_gradient(name, monkeypatch):
     model = narrow(name).double().eval()
     clips, lengths = random_clips(name, [7, 3, 5])
+    clips = torch.cat([clips, clips], 1)  # room for the length to be rounded up
     results = []
-    for multiple in (1, 32):
-        monkeypatch.setitem(_ROUNDING, "cpu", multiple)
+    for frames, length in ((1, 1), (32, 8)):
+        monkeypatch.setitem(_ROUNDING, "cpu", frames)
+        monkeypatch.setitem(LENGTH_ROUNDING, "cpu", length)
         embeddings = model(clips.double(), lengths).embeddings
         results.append(
             [embeddings, *torch.autograd.grad(embeddings.sum(), next(model.parameters()))]

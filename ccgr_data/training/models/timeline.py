@@ -9,7 +9,7 @@ from ccgr_data.training.devices import send
 
 # cuDNN plans and torch compiles anew for each shape. So on a GPU, the frames in a stack and in a
 # padded clip are rounded up to multiples of these.
-_ROUNDING = {"cuda": 128}
+_ROUNDING = {"cuda": 64}
 LENGTH_ROUNDING = {"cuda": 8}
 
 
