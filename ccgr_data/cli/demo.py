@@ -41,7 +41,7 @@ def command(
     _heading("4. Train a narrow baseline, and score it on synthetic walkers that it has not seen")
     _train_and_score(out, steps)
 
-    _heading("5. Draw one walker from all 33 cameras")
+    _heading("5. Draw one synthetic walker from all 33 cameras")
     show.command(
         root=DEMO, subjects=["1"], covariates=["BG"], out=out / "walkers.png", modality=["parsing"]
     )

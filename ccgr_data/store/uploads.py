@@ -1,5 +1,6 @@
 """Remote files that appear whole or not at all."""
 
+import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
@@ -40,7 +41,8 @@ def upload_to_s3(fs: "S3FileSystem", path: str) -> Iterator[BinaryIO]:
 
 def abort_uploads(fs: "S3FileSystem", root: str, is_ours: Callable[[str], bool]) -> None:
     """Drop the parts that killed uploads left under a root, which S3 goes on billing for."""
-    bucket, prefix, _ = fs.split_path(root)
+    bucket, folder, _ = fs.split_path(root)
+    prefix = posixpath.join(folder, "")
     with suppress(OSError):  # it takes two more permissions, and no data depends on it
         for unfinished in fs.list_multipart_uploads(bucket):
             key, number = unfinished["Key"], unfinished["UploadId"]

@@ -138,5 +138,7 @@ def test_accelerate(root, tmp_path):
 
 def test_on_one_rank_accelerate_may_prepare_the_dataset_itself(root):
     accelerate = pytest.importorskip("accelerate")
-    loader = accelerate.Accelerator(cpu=True).prepare(DataLoader(CCGR(root, frames=2), 4))
+    sharing = accelerate.DataLoaderConfiguration(dispatch_batches=False)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=sharing)
+    loader = accelerator.prepare(DataLoader(CCGR(root, frames=2), 4))
     assert [key for batch in loader for key in batch["key"]] == TRAIN_KEYS
