@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SHADES = ("0.8", "0.35", "0.58")
-_LINES = ("k.-", "k.--", "k.:")
+_LINES = ("ko-", "ks--", "k^:")
 _BAR = 0.38
 
 
@@ -44,7 +44,8 @@ def curves(sheet: Sheet) -> "Figure":
         points = {int(sheet.lines[row].labels[0]): value for row, value in _series(sheet, column)}
         lows, highs = zip(*map(_span, points.values()), strict=True)
         axes.fill_between(list(points), lows, highs, color="k", alpha=0.12, linewidth=0)
-        axes.plot(list(points), [value.percent for value in points.values()], style, label=name)
+        percents = [value.percent for value in points.values()]
+        axes.plot(list(points), percents, style, markersize=3, label=name)
     axes.locator_params("x", integer=True)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
