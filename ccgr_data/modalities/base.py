@@ -1,4 +1,4 @@
-"""What a modality declares. The rest of the library asks this, and never tests for a name."""
+"""What a modality declares. Ingest, loading and drawing ask this, and never test for a name."""
 
 from abc import ABC, abstractmethod
 from typing import Any

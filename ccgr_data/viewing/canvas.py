@@ -21,6 +21,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 92, "subsampling": 0},
     "GIF": {"save_all": True, "loop": 0, "duration": 40},  # CCGR has 25 frames a second
 }
+_MOST_PIXELS = 150_000_000  # over all pages; Pillow holds four bytes for each
+_LONGEST_SIDE = 65_500  # JPEG's limit, and nearly GIF's
 
 
 def format_of(path: Path) -> str:
@@ -35,6 +37,15 @@ def save(path: Path, pages: Sequence[Image.Image]) -> None:
     kind = format_of(path)
     with atomic_write(user_path(path)) as file:
         pages[0].save(file, kind, append_images=pages[1:], **_OPTIONS[kind])
+
+
+def check_size(pages: int, width: int, height: int) -> None:
+    """Refuse a picture that is too large, before any of it is drawn."""
+    if pages * width * height > _MOST_PIXELS or max(width, height + 3 * LINE) > _LONGEST_SIDE:
+        raise UsageError(
+            f"A picture has at most {_MOST_PIXELS:,} pixels, and {_LONGEST_SIDE:,} on a side; this "
+            f"needs {pages} x {width:,} x {height:,}. Lower --limit, --frames or --size."
+        )
 
 
 def new_page(width: int, height: int, title: str, *, synthetic: bool) -> tuple[Image.Image, int]:

@@ -9,8 +9,8 @@ from PIL import Image
 from ccgr_data.catalog.keys import parse_key
 from ccgr_data.errors import UsageError
 from ccgr_data.store import Store
-from ccgr_data.viewing.canvas import GAP, LINE, new_page, text_width, write
-from ccgr_data.viewing.sheet import MAX_PIXELS, draw_tiles
+from ccgr_data.viewing.canvas import GAP, LINE, check_size, new_page, text_width, write
+from ccgr_data.viewing.sheet import draw_tiles
 
 _COLUMNS = (
     ("probe", "#ffffff"),
@@ -36,11 +36,7 @@ def draw_failures(
     step_x = max(across * size, *map(text_width, texts)) + 3 * GAP
     step_y = LINE + len(modalities) * size + GAP
     width, height = len(_COLUMNS) * step_x, LINE + GAP + len(failures) * step_y
-    if page_count * width * height > MAX_PIXELS or max(width, height) > 65_000:
-        raise UsageError(
-            f"A picture of {page_count} x {width:,} x {height:,} pixels is too large. "
-            "Lower --limit, --frames or --size."
-        )
+    check_size(page_count, width, height)
     blank, top = new_page(width, height, title, synthetic=store.synthetic)
     corners = {}
     for column, (name, ink) in enumerate(_COLUMNS):

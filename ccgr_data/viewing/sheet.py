@@ -12,21 +12,16 @@ from ccgr_data.catalog import VIEWS
 from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.keys import Codes, format_key, unpack
 from ccgr_data.catalog.selection import Selection
-from ccgr_data.errors import UsageError
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.store import Store
 from ccgr_data.store.index import Rows
 from ccgr_data.store.selected import select_rows
-from ccgr_data.viewing.canvas import GAP, LINE, new_page, text_width, write
+from ccgr_data.viewing.canvas import GAP, LINE, check_size, new_page, text_width, write
 from ccgr_data.viewing.layers import column_of
-
-#: Over all pages. Pillow holds four bytes for each.
-MAX_PIXELS = 150_000_000
 
 _PAGE_WIDTH = 1280
 _SEAM = 2  # between modalities
 _READS_AT_ONCE = 8  # to hide a remote store's latency
-_LONGEST_SIDE = 65_500  # JPEG's limit, and nearly GIF's
 _SHEET_FRAMES, _ANIMATION_FRAMES = 4, 50
 
 
@@ -87,13 +82,7 @@ def draw_rows(
     page_count, across = (frames, 1) if animated else (1, frames)
 
     layout = _lay_out(codes, across * size, len(tables) * (size + _SEAM) - _SEAM, by_layer)
-    pixels = page_count * layout.width * layout.height
-    if pixels > MAX_PIXELS or max(layout.width, layout.height + 3 * LINE) > _LONGEST_SIDE:
-        raise UsageError(
-            f"A picture has at most {MAX_PIXELS:,} pixels, and {_LONGEST_SIDE:,} on a side; this "
-            f"needs {page_count} x {layout.width:,} x {layout.height:,}. "
-            "Lower --limit, --frames or --size."
-        )
+    check_size(page_count, layout.width, layout.height)
     title = f"{layout.title}{', '.join(tables)}: {len(codes):,} of {len(selected):,} sequences"
     blank, top = new_page(layout.width, layout.height, title, synthetic=store.synthetic)
     for label, (x, y) in zip(layout.labels, layout.corners, strict=True):
