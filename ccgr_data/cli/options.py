@@ -26,9 +26,7 @@ DeviceOption = Annotated[
 ]
 PrecisionOption = Annotated[
     str | None,
-    typer.Option(
-        help="float16, bfloat16 or float32. Default: float16 to train on a GPU, else float32."
-    ),
+    typer.Option(help="float16 (a GPU's default), bfloat16 or float32 (the CPU's)."),
 ]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, help="Decoding threads on each rank.")]
 RunArgument = Annotated[

@@ -19,8 +19,8 @@ from ccgr_data.modalities import MODALITIES
 #: What decides the items of a stream, as plain values.
 Settings = dict[str, str | int | None]
 
-# More would only queue for the GIL.
-_MOST_THREADS = 12
+# On 16 cores, 8 or more threads were slower than 6.
+_MOST_THREADS = 6
 _MOST_THREADS_WITHOUT_IMAGES = 4
 
 

@@ -33,11 +33,12 @@ def embed_samples(
 ) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
     """Keys and their embeddings, a block at a time, in the order of the samples.
 
-    "float16" is followed unless the first sequences show it to be too coarse for the model.
+    A GPU uses half precision unless the first sequences show that to be too coarse for the model.
     The model is left as it was found.
     """
     declared = declaration_of(model)
-    half = precision == "float16"
+    fast = device.type == "cuda" and declared.half_precision
+    half = precision == "float16" or (fast and precision != "float32")
     with _borrowed(model, device), ExitStack() as folding:
         embedder, pending = _Embedder(model, device), None
         for number, window in enumerate(windows(samples, modalities, declared.longest)):

@@ -21,7 +21,7 @@ _DECIDED_ELSEWHERE = ("root", "modality", "frames", "rgb_size", "seed", "rank", 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     device: str | None = None  #: cpu, cuda or cuda:N; by default CUDA if there is a GPU
-    precision: str | None = None  #: by default float16 for training on a GPU, and else float32
+    precision: str | None = None  #: by default float16 on a GPU and float32 on the CPU
     compile: bool = False
     threads: int | None = None  #: that decode, on each rank
     log_every: int = 100

@@ -54,6 +54,7 @@ def test_a_batch_that_is_kept_is_never_overwritten(root, device):
 @pytest.mark.cuda
 def test_a_batch_is_not_reused_while_the_gpu_still_needs_it(root):
     ds, sums = CCGR(root, frames=4), []
+    ds.set_epoch(0)
     for batch in islice(ds.identity_batches(3, 4, device="cuda"), 50):
         torch.cuda._sleep(10_000_000)  # the host runs far ahead of the GPU
         sums.append(batch["silhouette"].sum())

@@ -39,7 +39,7 @@ def largest_error(found, expected):
     return (errors / lengths).max()
 
 
-@pytest.mark.parametrize("precision", [None, "float16"])
+@pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_file_from_the_gpu_is_within_the_tolerance_of_float32(name, precision, walkers, tmp_path):
     recipe = tiny(name, width=1 / 4)

@@ -38,7 +38,7 @@ class Declaration:
     raw_pose: bool = False
     #: Whether frames past a clip's length have no effect. If not, the model never sees any.
     handles_padding: bool = False
-    #: Whether a GPU trains it in float16 by default.
+    #: Whether a GPU runs it in float16 by default.
     half_precision: bool = True
     #: The values in which its recipe differs from the defaults of `Recipe`.
     recipe: Values = field(default_factory=dict)
