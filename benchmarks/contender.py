@@ -19,11 +19,17 @@ CLIPS: dict[str, Any] = {"frames": 30, "crop": True}
 HERE = Path(__file__).parents[1]
 
 _START = """
-import os, sys, time
+import errno, os, sys, time
 checkout, here, delay = sys.argv[1:]
+def slowed(read):
+    def as_on_a_network(*arguments):
+        if any(arguments[3:]):  # RWF_NOWAIT
+            raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+        time.sleep(float(delay))
+        return read(*arguments)
+    return as_on_a_network
 if float(delay):
-    pread = os.pread
-    os.pread = lambda *arguments: time.sleep(float(delay)) or pread(*arguments)
+    os.pread, os.preadv = slowed(os.pread), slowed(os.preadv)
 sys.path.insert(0, checkout)
 import ccgr_data
 sys.path[0] = here

@@ -18,8 +18,8 @@ from ccgr_data.loading.padding import padded
 from ccgr_data.loading.subset import Members, Subset
 from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array
-from ccgr_data.store.codecs import Member
 from ccgr_data.store.index import Rows
+from ccgr_data.store.packed import Packed
 
 
 class Fetched(NamedTuple):
@@ -91,7 +91,7 @@ class Decoder:
                 yield name, counts or lengths.tolist(), finished
 
     def _decode(
-        self, modality: str, rows: Rows, members: list[Member], picks: Numbers | None
+        self, modality: str, rows: Rows, members: Packed, picks: Numbers | None
     ) -> Iterator[Array]:
         declared = MODALITIES[modality]
 

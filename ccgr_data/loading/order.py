@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +18,8 @@ Numbers = NDArray[np.integer[Any]]
 Items = TypeVar("Items", NDArray[Any], range)
 
 _ITEM_BITS = np.uint64(2**16 - 1)  # room for any frame, subject or sequence number
+# Several batches are drawn at once, since the cost of a small draw is that of its calls to NumPy.
+_SUBJECTS_AT_ONCE = 128
 
 
 class Purpose(IntEnum):
@@ -87,11 +90,14 @@ def identity_draws(
     """
     purposes = np.array([Purpose.SUBJECTS, Purpose.SEQUENCES, Purpose.IDENTITY_CLIPS])
     origins, sizes = mix(seed, purposes, epoch)[:, None], np.diff(starts)
-    for number in numbers:
-        for_subjects, for_sequences, for_clips = mix(origins, number)
-        [chosen] = draw(for_subjects, np.array([len(sizes)]), np.array([subjects]))
-        within = draw(mix(for_sequences, chosen), sizes[chosen], np.full(subjects, sequences))
-        yield (starts[chosen, None] + within).ravel(), mix(for_clips, np.arange(within.size))
+    remaining = iter(numbers)
+    while some := list(islice(remaining, max(1, _SUBJECTS_AT_ONCE // subjects))):
+        for_subjects, for_sequences, for_clips = mix(origins, np.array(some))
+        chosen = draw(for_subjects, np.full(len(some), len(sizes)), np.full(len(some), subjects))
+        seeds, chosen = mix(for_sequences[:, None], chosen).ravel(), chosen.ravel()
+        within = draw(seeds, sizes[chosen], np.full(len(chosen), sequences))
+        rows = (starts[chosen, None] + within).reshape(len(some), -1)
+        yield from zip(rows, mix(for_clips[:, None], np.arange(rows.shape[1])), strict=True)
 
 
 def share(items: Items, rank: Rank) -> Items:

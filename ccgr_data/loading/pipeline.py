@@ -14,6 +14,7 @@ from ccgr_data.catalog.keys import Codes, unpack
 from ccgr_data.loading.decoder import Fetched
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.subset import Members, Subset
+from ccgr_data.store.packed import Packed
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ class Read:
 
 
 class Job(NamedTuple):
-    """Rows to decode together, and the parts of reads that hold their members."""
+    """Rows to decode together, and the parts of one or two reads that hold their members."""
 
     numbers: Numbers
     seeds: Hashes
@@ -52,11 +53,13 @@ class Job(NamedTuple):
 
     def fetch(self) -> Fetched:
         self.parts[-1][0].members()  # its own read first: an earlier job is at work on the other
-        members: Members = {}
-        for read, part in self.parts:
-            for modality, fetched in read.members().items():
-                members.setdefault(modality, []).extend(fetched[part])
-        return Fetched(self.numbers, self.seeds, members)
+        parts = [
+            {modality: members[part] for modality, members in read.members().items()}
+            for read, part in self.parts
+        ]
+        if len(parts) > 1:
+            parts = [{m: Packed.of([*parts[0][m], *parts[1][m]]) for m in parts[0]}]
+        return Fetched(self.numbers, self.seeds, parts[0])
 
 
 def single_job(subset: Subset, numbers: Numbers, seeds: Hashes) -> Job:

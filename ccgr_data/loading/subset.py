@@ -18,13 +18,13 @@ from ccgr_data.loading.order import Numbers
 from ccgr_data.modalities import COMPANIONS
 from ccgr_data.store import Store
 from ccgr_data.store.codec import is_video
-from ccgr_data.store.codecs import Member
 from ccgr_data.store.follower import Follower
 from ccgr_data.store.index import key_columns
+from ccgr_data.store.packed import Packed
 from ccgr_data.store.selected import select_rows
 
 #: For each modality, the members of some rows.
-Members = dict[str, list[Member]]
+Members = dict[str, Packed]
 #: For each field, its values in some rows.
 Columns = dict[str, Sequence[int | str]]
 

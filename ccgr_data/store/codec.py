@@ -46,13 +46,9 @@ def encode_array(array: Array, codec: Codec) -> bytes:
 
 def decode_array(modality: str, member: Member, codec: Codec) -> Array:
     """The stored array, read-only."""
-    return array_in(modality, codec.decompress(member))
-
-
-def array_in(modality: str, data: bytes | memoryview) -> Array:
-    """A view of the array in the bytes of an .npy file."""
-    start = _header_size(data)
-    shape, dtype, size = _read_header(modality, bytes(data[:start]))
+    data = codec.decompress(member)
+    start = header_size(data)
+    shape, dtype, size = read_header(modality, data[:start])
     if len(data) - start != size:
         raise DataError(f"has {len(data) - start:,} bytes where its shape {shape} needs {size:,}")
     return np.ndarray(shape, dtype, data, start)
@@ -61,15 +57,16 @@ def array_in(modality: str, data: bytes | memoryview) -> Array:
 def array_shape(modality: str, member: Member, codec: Codec) -> Shape:
     """The stored array's shape, from its header alone."""
     head = codec.head(member, _LONGEST_HEADER)
-    return _read_header(modality, head[: _header_size(head)])[0]
+    return read_header(modality, head[: header_size(head)])[0]
 
 
-def _header_size(data: bytes | memoryview) -> int:
+def header_size(data: bytes | memoryview) -> int:
     return 10 + int.from_bytes(data[8:10], "little")
 
 
 @lru_cache(maxsize=4096)  # parsing a header takes a quarter as long as decompressing a sequence
-def _read_header(modality: str, header: bytes) -> tuple[Shape, np.dtype[Any], int]:
+def read_header(modality: str, header: bytes) -> tuple[Shape, np.dtype[Any], int]:
+    """The shape, type and size in bytes of the array that follows an .npy header."""
     stream = io.BytesIO(header)
     try:
         version = npy.read_magic(stream)

@@ -7,6 +7,7 @@ Nothing says which in advance, so the reads are watched. The method changes once
 3. Where that does not help, many threads wait at once.
 """
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -18,19 +19,23 @@ from time import perf_counter
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data._runtime.threads import read_ahead, waiting
 from ccgr_data.store.manifest import File
+from ccgr_data.store.packed import Packed
 from ccgr_data.store.ranges import Span
 
-if sys.platform == "linux":
-    import resource
-
-# In seconds, the most that each step should take.
+# In seconds, what each step may take on average.
 _READ_FROM_MEMORY = 80e-6
 _READ_ANNOUNCED = 500e-6
 _OPEN = 200e-6
 _BYTE = 1e-9
-# Fewer slow steps than this, or than a quarter of all, may be mere waits for a core or the GIL.
-_SLOW_STEPS = 3
-_PROBES = 4 * _SLOW_STEPS
+# A method is given up once it is this far behind. A step counts for `_LONGEST` at most, because one
+# long pause may be a mere wait for a core or the GIL.
+_PATIENCE = 3.5e-3
+_LONGEST = 1e-3
+# So few reads do not queue behind another thread's.
+_FEW = 3
+
+# With this flag Linux refuses to wait for a disk. Network filesystems and sandboxes do not take it.
+_NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
 
 _THREADS = 16
 _one_reader = PerProcess(Lock)
@@ -38,44 +43,51 @@ _open_files = PerProcess(partial(Semaphore, 64))
 
 
 def read_files(
-    spans: Sequence[Span], numbers: Iterable[int], path_of: Callable[[File], str]
-) -> list[tuple[int, bytes]]:
-    """Each numbered span's bytes, unchecked and in any order. Failures are left out."""
-    found: list[tuple[int, bytes]] = []
-    blocks = _blocks_read()
+    spans: Sequence[Span], numbers: Iterable[int], path_of: Callable[[File], str], members: Packed
+) -> list[int]:
+    """Read the numbered spans into `members`, unchecked. Returns those that were read whole."""
+    found: list[int] = []
+    buffer, bounds, no_wait = members.buffer, members.bounds, _NO_WAIT
 
-    def read(descriptor: int, number: int) -> None:
-        found.append((number, _read_at(descriptor, spans[number].size, spans[number].offset)))
+    def read(descriptor: int, number: int, flags: int = 0) -> bool:
+        """False if some of the bytes would have to be waited for."""
+        _, offset, size, _, _ = spans[number]
+        member = buffer[bounds[number] : bounds[number + 1]]
+        if is_whole := _read_into(descriptor, [member], offset, flags) == size:
+            found.append(number)
+        return is_whole or not flags
 
-    def read_from_memory(descriptor: int, number: int) -> bool:
-        """A quick SSD is within the time limit, but the kernel counts what it gives."""
-        nonlocal blocks
-        read(descriptor, number)
-        if len(found) > _PROBES:
+    def read_unless_cold(descriptor: int, number: int) -> bool:
+        nonlocal no_wait
+        try:
+            return read(descriptor, number, no_wait)
+        except BlockingIOError:
             return False
-        before, blocks = blocks, _blocks_read()
-        return blocks > before
+        except OSError:
+            no_wait = 0
+            return read(descriptor, number)
 
-    def announce(descriptor: int, number: int) -> None:
+    def announce(descriptor: int, number: int) -> bool:
         if sys.platform == "linux":
             span = spans[number]
             os.posix_fadvise(descriptor, span.offset, span.size, os.POSIX_FADV_WILLNEED)
+        return True
 
     def read_all(part: list[int]) -> None:
         with _open_files.get():
-            visit(part, read, float("inf"))
+            visit(part, read, math.inf)
 
     visit = partial(_visit, spans, path_of)
     rest = sorted(numbers, key=lambda number: spans[number].file.path)
-    with _one_reader.get() if len(rest) > _SLOW_STEPS else nullcontext():
-        rest = visit(rest, read_from_memory, _READ_FROM_MEMORY)
+    with _one_reader.get() if len(rest) > _FEW else nullcontext():
+        rest = visit(rest, read_unless_cold, _READ_FROM_MEMORY)
     if rest:
         with waiting():
             visit(rest, announce, _READ_ANNOUNCED)
-            rest = visit(rest, read, _READ_ANNOUNCED)
-            size = max(1, -(-len(rest) // _THREADS))
-            parts = (rest[start : start + size] for start in range(0, len(rest), size))
-            list(read_ahead(read_all, parts, _THREADS, _THREADS))
+            if rest := visit(rest, read, _READ_ANNOUNCED):
+                size = -(-len(rest) // _THREADS)
+                parts = (rest[start : start + size] for start in range(0, len(rest), size))
+                list(read_ahead(read_all, parts, _THREADS, _THREADS))
     return found
 
 
@@ -83,21 +95,22 @@ def _visit(
     spans: Sequence[Span],
     path_of: Callable[[File], str],
     numbers: list[int],
-    step: Callable[[int, int], bool | None],
+    step: Callable[[int, int], bool],
     quick: float,
 ) -> list[int]:
     """Take the step on each span's open file while that is quick. Returns the numbers left.
 
-    A step may also say that it was slow, by returning True.
+    A step returns False to leave its number, which counts as slow. One that fails is not left.
     """
     descriptor: int | None = None
-    file, slow = None, 0
+    left: list[int] = []
+    file, behind, clock = None, 0.0, perf_counter()
     try:
-        for done, number in enumerate(numbers):
-            if slow >= _SLOW_STEPS and 4 * slow >= done:
-                return numbers[done:]
+        for place, number in enumerate(numbers):
+            if behind > _PATIENCE:
+                return left + numbers[place:]
             span = spans[number]
-            deadline = perf_counter() + quick + span.size * _BYTE
+            deadline = clock + quick + span.size * _BYTE
             try:
                 if span.file is not file:
                     file, previous, descriptor = span.file, descriptor, None
@@ -105,28 +118,26 @@ def _visit(
                     if previous is not None:
                         os.close(previous)
                     descriptor = os.open(path_of(file), os.O_RDONLY | BINARY)
-                was_slow = descriptor is not None and step(descriptor, number)
+                if descriptor is not None and not step(descriptor, number):
+                    left.append(number)
+                    deadline = -math.inf
             except OSError:
-                continue
-            slow += was_slow or perf_counter() > deadline
-        return []
+                pass
+            late = (clock := perf_counter()) - deadline
+            if late > 0 or behind:
+                behind = max(0, behind + min(late, _LONGEST))
+        return left
     finally:
         if descriptor is not None:
             os.close(descriptor)
 
 
-def _blocks_read() -> int:
-    """From any disk, by this thread."""
-    if sys.platform == "linux":
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
-    return 0
-
-
 if sys.platform == "win32":
     BINARY = os.O_BINARY
 
-    def _read_at(descriptor: int, size: int, offset: int) -> bytes:
-        os.lseek(descriptor, offset, os.SEEK_SET)
-        return os.read(descriptor, size)
+    def _read_into(descriptor: int, buffers: list[memoryview], offset: int, flags: int) -> int:
+        with open(descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(buffers[0])
 else:
-    BINARY, _read_at = 0, os.pread
+    BINARY, _read_into = 0, os.preadv

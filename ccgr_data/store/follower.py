@@ -6,8 +6,8 @@ import numpy as np
 
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, LostError
-from ccgr_data.store.codecs import Member
 from ccgr_data.store.index import Rows
+from ccgr_data.store.packed import Packed
 from ccgr_data.store.store import Store
 
 
@@ -21,7 +21,7 @@ class Follower:
         self._store, self._modality = store, modality
         self._latest: tuple[Store, Rows] | None = None
 
-    def read(self, rows: Rows, *, bridge: bool = False) -> list[Member]:
+    def read(self, rows: Rows, *, bridge: bool = False) -> Packed:
         while True:
             latest = self._latest
             store, own = (latest[0], self._find(rows, latest[1])) if latest else (self._store, rows)

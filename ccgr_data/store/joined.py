@@ -5,7 +5,7 @@ each sequence, that queue and not the cores would limit a loader's threads.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccgr_data.errors import DataError
-from ccgr_data.modalities.base import Array
-from ccgr_data.store.codec import array_in
-from ccgr_data.store.codecs import Codec, Member
+from ccgr_data.modalities.base import Array, Shape
+from ccgr_data.store.codec import header_size, read_header
+from ccgr_data.store.codecs import Codec
+from ccgr_data.store.packed import Packed
 
 #: Frame numbers.
 Picks = NDArray[np.integer[Any]]
@@ -27,7 +28,7 @@ View = Callable[[Array], Array]
 _GROUP_BYTES = 2**22
 
 
-def groups(members: Sequence[Member], codec: Codec) -> Iterator[tuple[slice, list[int]]]:
+def groups(members: Packed, codec: Codec) -> Iterator[tuple[slice, list[int]]]:
     """Runs of members to decode together, with their contents' sizes.
 
     A member that is large, or that records no size, is alone in its run.
@@ -43,41 +44,47 @@ def groups(members: Sequence[Member], codec: Codec) -> Iterator[tuple[slice, lis
 
 
 class Joined(NamedTuple):
-    """Read-only arrays of like frames, which lie in one buffer and end at the bytes `ends`."""
+    """Read-only arrays of like frames, which lie in one buffer and begin at the bytes `starts`."""
 
     data: memoryview
-    arrays: list[Array]
-    ends: list[int]
+    starts: list[int]
+    lengths: list[int]
+    frame: Shape
+    dtype: np.dtype[Any]
 
     @classmethod
     def decode(
-        cls, modality: str, members: Sequence[Member], sizes: list[int], codec: Codec
+        cls, modality: str, members: Packed, sizes: list[int], lengths: list[int], codec: Codec
     ) -> "Joined | None":
         """None if the members are unlike or one is damaged. Decoding each alone tells which."""
-        ends = list(accumulate(sizes))
+        *heads, total = accumulate(sizes, initial=0)
         try:
-            data = codec.decompress_joined(b"".join(members), ends[-1]).toreadonly()
-            arrays = [
-                array_in(modality, data[end - size : end])
-                for end, size in zip(ends, sizes, strict=True)
-            ]
+            data = codec.decompress_joined(members.data, total).toreadonly()
+            header = header_size(data)
+            found = [read_header(modality, data[at : at + header].tobytes()) for at in heads]
         except DataError:
             return None
-        alike = len({(array.shape[1:], array.dtype) for array in arrays}) == 1
-        return cls(data, arrays, ends) if alike else None
+        frame, dtype = found[0][0][1:], found[0][1]
+        alike = [
+            ((n, *frame), dtype, size - header) for n, size in zip(lengths, sizes, strict=True)
+        ]
+        starts = [at + header for at in heads]
+        return cls(data, starts, lengths, frame, dtype) if found == alike else None
+
+    def arrays(self) -> Iterator[Array]:
+        for start, length in zip(self.starts, self.lengths, strict=True):
+            yield np.ndarray((length, *self.frame), self.dtype, self.data, start)
 
     def clips(self, picks: Picks, view: View) -> Array:
         """Row i of the result has the frames `picks[i]` of array i."""
-        frame = self.arrays[0][0]
-        starts = [end - array.nbytes for end, array in zip(self.ends, self.arrays, strict=True)]
+        frame = np.ndarray(self.frame, self.dtype, self.data, self.starts[0])
         # Headers lie between the arrays, so the buffer is seen as overlapping frames, one starting
         # at every `step` bytes. The real frames are among them.
-        step = math.gcd(frame.nbytes, *starts)
+        step = math.gcd(frame.nbytes, *self.starts)
         count = (len(self.data) - frame.nbytes) // step + 1
-        frames = np.ndarray(
-            (count, *frame.shape), frame.dtype, self.data, 0, (step, *frame.strides)
-        )
-        return take(view(frames), (np.array(starts)[:, None] + picks * frame.nbytes) // step)
+        frames = np.ndarray((count, *self.frame), self.dtype, self.data, 0, (step, *frame.strides))
+        firsts = np.array([[start // step] for start in self.starts])
+        return take(view(frames), firsts + picks * (frame.nbytes // step))
 
 
 def take(array: Array, picks: Picks) -> Array:

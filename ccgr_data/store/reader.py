@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,9 +13,10 @@ from ccgr_data._runtime.threads import stop_if_abandoned, waiting
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.cache import Cache
-from ccgr_data.store.codecs import Member
 from ccgr_data.store.disk import read_files
 from ccgr_data.store.location import Location
+from ccgr_data.store.manifest import File
+from ccgr_data.store.packed import Packed
 from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Range, Span, merge, widen
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 _TRIES_FOR_A_CHECKSUM = 3
 # Whoever claimed a range may have been suspended, so waiting for it has an end.
 _LONGEST_WAIT = 10.0
-_LARGEST_JOIN = 2**23
 
 
 class Reader:
@@ -50,11 +50,11 @@ class Reader:
             raise DataError(f"Cannot read {self.location}/{name}: {body}.")
         return body
 
-    def read(self, spans: Sequence[Span], *, bridge: bool = False) -> list[Member]:
+    def read(self, spans: Sequence[Span], *, bridge: bool = False) -> Packed:
         """Each span's bytes, which have passed their checksum."""
         wanted = _Wanted(spans)
         if folder := self.location.folder:
-            wanted.keep(read_files(spans, range(len(spans)), lambda file: f"{folder}/{file.path}"))
+            wanted.read_files(lambda file: f"{folder}/{file.path}")
         else:
             if self.cache:
                 self._read_through(self.cache, wanted, bridge)
@@ -62,10 +62,10 @@ class Reader:
             gap = BRIDGED_GAP if bridge and not self.cache else NEIGHBOUR_GAP
             for _ in range(_TRIES_FOR_A_CHECKSUM):
                 if missing := wanted.missing():
-                    wanted.keep(self._download(spans, merge(spans, missing, gap)))
+                    self._download(wanted, merge(spans, missing, gap))
         for number in wanted.missing():
             raise self._error(spans[number], self._diagnose(spans[number]))
-        return wanted.members  # type: ignore[return-value]
+        return wanted.members
 
     def _read_through(self, cache: Cache, wanted: "_Wanted", bridge: bool) -> None:
         spans = wanted.spans
@@ -75,20 +75,21 @@ class Reader:
             wide = widen(exact) if bridge else exact
             return wide if cache.has_room(sum(part.size for part in wide)) else exact
 
-        wanted.keep(read_files(spans, range(len(spans)), cache.mirror))
+        wanted.read_files(cache.mirror)
         others, deadline = wanted.missing(), time.monotonic() + _LONGEST_WAIT
         while others and time.monotonic() < deadline:
             with cache.claim(requests(others)) as ranges:
                 mine = {number for part in ranges for number in part.spans}
-                wanted.keep(read_files(spans, mine, cache.mirror))  # perhaps fetched just now
+                wanted.read_files(cache.mirror, mine)  # perhaps fetched just now
                 if missing := wanted.missing(mine):
-                    wanted.keep(self._download(spans, requests(missing)))
+                    self._download(wanted, requests(missing))
             if others := [number for number in others if number not in mine]:
                 stop_if_abandoned()
                 with waiting():
                     time.sleep(0.01)
 
-    def _download(self, spans: Sequence[Span], ranges: list[Range]) -> Iterator[tuple[int, Member]]:
+    def _download(self, wanted: "_Wanted", ranges: list[Range]) -> None:
+        spans = wanted.spans
         requests = [(part.file.path, part.start, part.stop) for part in ranges]
         for part, body in zip(ranges, self._remote.get().fetch(requests), strict=True):
             if isinstance(body, DataError):
@@ -97,7 +98,8 @@ class Reader:
                 self.cache.write(part, body)
             for number in part.spans:
                 start = spans[number].offset - part.start
-                yield number, memoryview(body)[start : start + spans[number].size]
+                wanted.members[number][:] = memoryview(body)[start : start + spans[number].size]
+        wanted.check([number for part in ranges for number in part.spans])
 
     def _diagnose(self, span: Span) -> DataError:
         if self.location.folder:
@@ -129,29 +131,31 @@ def _connect(location: Location) -> "Remote":
 
 
 class _Wanted:
-    """Spans, and the bytes found for them so far."""
+    """Spans, room for their bytes, and which of those have yet to pass their checksum."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self.spans = spans
-        self.members: list[Member | None] = [None] * len(spans)
+        self.members = Packed.empty([span.size for span in spans])
+        self._missing = set(range(len(spans)))
 
     def missing(self, among: Iterable[int] | None = None) -> list[int]:
-        numbers = range(len(self.spans)) if among is None else among
-        return [number for number in numbers if self.members[number] is None]
+        return sorted(self._missing if among is None else self._missing.intersection(among))
 
-    def keep(self, found: Iterable[tuple[int, Member]]) -> None:
-        """Keep those of the numbered spans' bytes that pass their checksum."""
-        spans = self.spans
-        whole = [(number, member) for number, member in found if len(member) == spans[number].size]
-        all_pass = self._pass_together(whole)
-        for number, member in whole:
-            if all_pass or crc32(member) == spans[number].checksum:
-                self.members[number] = member
+    def read_files(
+        self, path_of: Callable[[File], str], among: Iterable[int] | None = None
+    ) -> None:
+        self.check(read_files(self.spans, self.missing(among), path_of, self.members))
 
-    def _pass_together(self, found: list[tuple[int, Member]]) -> bool:
-        """Check small members in one call, since each call gives up the GIL."""
-        expected = size = 0
-        for number, member in found:
-            expected = crc32_combine(expected, self.spans[number].checksum, len(member))
-            size += len(member)
-        return size <= _LARGEST_JOIN and crc32(b"".join([data for _, data in found])) == expected
+    def check(self, filled: list[int]) -> None:
+        """Accept those of the numbered members that pass their checksum."""
+        spans, members = self.spans, self.members
+        if len(filled) < len(self._missing) or not self._all_pass():
+            filled = [n for n in filled if crc32(members[n]) == spans[n].checksum]
+        self._missing.difference_update(filled)
+
+    def _all_pass(self) -> bool:
+        """In one call, since each call gives up the GIL."""
+        expected = 0
+        for span in self.spans:
+            expected = crc32_combine(expected, span.checksum, span.size)
+        return crc32(self.members.data) == expected

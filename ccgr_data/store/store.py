@@ -1,6 +1,6 @@
 """An open store: its manifest, its rows and its members."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import chain
@@ -24,6 +24,7 @@ from ccgr_data.store.joined import Joined, Picks, View, groups, take
 from ccgr_data.store.limits import MAX_METADATA_BYTES
 from ccgr_data.store.location import Location
 from ccgr_data.store.manifest import MANIFEST, Contents, Manifest, parse_manifest
+from ccgr_data.store.packed import Packed
 from ccgr_data.store.ranges import Span
 from ccgr_data.store.reader import Reader
 from ccgr_data.store.video import decode_video
@@ -110,7 +111,7 @@ class Store:
             present[self.rows(modality)["code"]] = True
         return np.flatnonzero(present).astype(np.int32)
 
-    def read(self, modality: str, rows: Rows, *, bridge: bool = False) -> list[Member]:
+    def read(self, modality: str, rows: Rows, *, bridge: bool = False) -> Packed:
         """The checked members of these rows, which may be in any order.
 
         With `bridge`, a request may take in other sequences of a shard, to save more requests.
@@ -144,21 +145,21 @@ class Store:
         self,
         modality: str,
         rows: Rows,
-        members: Sequence[Member],
+        members: Packed,
         picks: Picks | None,
         view: View,
     ) -> Iterator[Array]:
         """`decode` for each row, with a row of `picks` each. Stacks a few clips at a time."""
         codec, codes, lengths = self.codec(modality), rows["code"].tolist(), rows["frames"].tolist()
         for run, sizes in groups(members, codec):
-            joined = Joined.decode(modality, members[run], sizes, codec) if sizes[1:] else None
-            if joined is None or list(map(len, joined.arrays)) != lengths[run]:
+            joined = sizes[1:] and Joined.decode(modality, members[run], sizes, lengths[run], codec)
+            if not joined:
                 for n in range(run.start, run.stop):
                     stop_if_abandoned()  # a batch of video takes seconds
                     own = None if picks is None else picks[n]
                     yield self.decode(modality, codes[n], lengths[n], members[n], own, view)[None]
             elif picks is None:
-                yield from (view(array)[None] for array in joined.arrays)
+                yield from (view(array)[None] for array in joined.arrays())
             else:
                 yield joined.clips(picks[run], view)
 

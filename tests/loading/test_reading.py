@@ -1,5 +1,6 @@
 """Joined decoding, slow disks, and stores that change under their readers."""
 
+import errno
 import io
 import itertools
 import os
@@ -20,6 +21,7 @@ from ccgr_data.store import Location, Store, disk, joined
 from ccgr_data.store.codec import encode_array
 from ccgr_data.store.codecs import CODECS
 from ccgr_data.store.index import ROW
+from ccgr_data.store.packed import Packed
 from tests import servers, trees
 from tests.loading.checks import digests, take
 from tests.trees import KEYS
@@ -35,7 +37,9 @@ def store(request, tree, tmp_path_factory):
 def decode_many(store, members, lengths, picks=None):
     rows = np.zeros(len(members), ROW)
     rows["code"], rows["frames"] = list(map(parse_key, KEYS[: len(members)])), lengths
-    groups = store.decode_many("parsing", rows, members, picks, lambda frames: frames[..., 1:])
+    groups = store.decode_many(
+        "parsing", rows, Packed.of(members), picks, lambda frames: frames[..., 1:]
+    )
     return [clip for group in groups for clip in group]
 
 
@@ -84,30 +88,63 @@ def test_a_bad_member_among_joined_ones_is_named(store, fault):
 
 
 def test_slow_reads_are_made_many_at_once(root, monkeypatch):
-    expected, read_at = digests(CCGR(root).batches(64)), disk._read_at
+    expected, read_into = digests(CCGR(root).batches(64)), disk._read_into
     readers = set()
 
     def slowly(*arguments):
         readers.add(threading.current_thread())
         time.sleep(0.005)
-        return read_at(*arguments)
+        return read_into(*arguments)
 
-    monkeypatch.setattr(disk, "_read_at", slowly)
+    monkeypatch.setattr(disk, "_read_into", slowly)
     assert digests(CCGR(root).batches(64, threads=1)) == expected
     assert len(readers) > 8
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes the advice")
-@pytest.mark.parametrize("cold", [False, True])
-def test_ranges_are_announced_only_when_they_come_from_a_disk(root, monkeypatch, cold):
-    store, advised = Store(Location(root)), []
-    rows = store.rows("pose")[:20]
-    expected = store.read("pose", rows)
+@pytest.fixture
+def advised(monkeypatch):
+    """The ranges that the kernel is told of. The clock stands still."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux takes the advice")
+    ranges = []
     monkeypatch.setattr(disk, "perf_counter", lambda: 0)
-    monkeypatch.setattr(disk, "_blocks_read", itertools.count(step=int(cold)).__next__)
-    monkeypatch.setattr(os, "posix_fadvise", lambda _, *span: advised.append(span[:2]))
-    assert store.read("pose", rows) == expected
-    assert advised == (rows[["offset", "size"]][3:].tolist() if cold else [])
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, *span: ranges.append(span[:2]))
+    return ranges
+
+
+@pytest.mark.parametrize("state", ["warm", "cold", "partly cold", "unknown"])
+def test_ranges_are_announced_only_when_they_are_cold(root, monkeypatch, advised, state):
+    store = Store(Location(root))
+    rows = store.rows("pose")[:20]
+    expected, read_into = list(store.read("pose", rows)), disk._read_into
+    advised.clear()
+
+    def read(descriptor, buffers, offset, flags):
+        if flags and state in ("cold", "unknown"):
+            raise OSError(errno.EAGAIN if state == "cold" else errno.EOPNOTSUPP, "")
+        if flags and state == "partly cold":
+            buffers = [buffers[0][:9]]
+        return read_into(descriptor, buffers, offset, 0)
+
+    monkeypatch.setattr(disk, "_read_into", read)
+    assert list(store.read("pose", rows)) == expected
+    assert advised == (rows[["offset", "size"]].tolist() if "cold" in state else [])
+
+
+@pytest.mark.parametrize(
+    ("microseconds", "slow"),
+    [([20], False), ([150, 10, 10], False), ([50_000] + [10] * 20, False), ([300], True)],
+    ids=["slow system calls", "waits for the GIL", "long pauses", "a network"],
+)
+def test_only_reads_that_stay_slow_are_announced(root, monkeypatch, advised, microseconds, slow):
+    store = Store(Location(root))
+    rows = np.resize(store.rows("pose")[:20], 128)
+    clock = itertools.accumulate(itertools.cycle(microseconds))
+    monkeypatch.setattr(disk, "perf_counter", lambda: next(clock) / 1e6)
+    monkeypatch.setattr(disk, "_NO_WAIT", 0)
+    advised.clear()
+    store.read("pose", rows)
+    assert bool(advised) == slow
 
 
 @pytest.mark.parametrize("where", ["folder", "s3"])

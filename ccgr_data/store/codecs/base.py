@@ -28,7 +28,7 @@ class Codec(ABC):
         """The size that a frame records, if it is a frame and records one. Holds the GIL."""
 
     @abstractmethod
-    def decompress_joined(self, frames: bytes, size: int) -> memoryview:
+    def decompress_joined(self, frames: Member, size: int) -> memoryview:
         """The content of frames that follow one another, which must be `size` bytes in all."""
 
     @abstractmethod

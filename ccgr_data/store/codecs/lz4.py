@@ -36,7 +36,7 @@ class LZ4(Codec):
             return int.from_bytes(frame[6:14], "little")
         return None
 
-    def decompress_joined(self, frames: bytes, size: int) -> memoryview:
+    def decompress_joined(self, frames: Member, size: int) -> memoryview:
         try:
             data = pa.CompressedInputStream(pa.BufferReader(frames), "lz4").read_buffer(size + 1)
         except OSError as error:

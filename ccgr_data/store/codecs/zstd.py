@@ -56,7 +56,7 @@ class Zstd(Codec):
             return None
         return size if size > 0 else None
 
-    def decompress_joined(self, frames: bytes, size: int) -> memoryview:
+    def decompress_joined(self, frames: Member, size: int) -> memoryview:
         try:
             data = pa.Codec("zstd").decompress(frames, size, memory_pool=_MEMORY)
         except OSError as error:
