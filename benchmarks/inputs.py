@@ -67,7 +67,8 @@ class Inputs(ExitStack):
         self, codecs: Iterable[str] = ("zstd", "lz4"), delay: float = 0
     ) -> dict[str, tuple[Contender, str]]:
         """Ours with each codec, and the release if there is one, each with its kind of store."""
-        ours = self._checkout(HERE, delay) if delay else Contender()
+        # Not in this process, whose peers' many objects would slow the garbage collector.
+        ours = self._checkout(HERE, delay)
         found = {f"ours, {codec}": (ours, codec) for codec in codecs}
         if self._release:
             found["release"] = (self._checkout(self._release, delay), "release")

@@ -42,6 +42,7 @@ class Remote:
         self._fs = location.fs
         self._signed = SignedReader(self._fs) if location.is_s3 else None
         self._slots = asyncio.Semaphore(CONNECTIONS)
+        self._fetches = 0
         self._blocking = None if self._fs.async_impl else BlockingReader(self._fs)
 
     def fetch(self, requests: Sequence[Request], *, exact: bool = True) -> list[bytes | DataError]:
@@ -51,12 +52,11 @@ class Remote:
         FileNotFoundError.
         """
 
-        async def fetch_all() -> list[bytes | DataError]:
-            return await asyncio.gather(*(self._get(*each, exact, pool) for each in requests))
-
         # Only a blocking filesystem uses the pool.
         with waiting(), futures.ThreadPoolExecutor(MOST_CONNECTIONS) as pool:
-            pending = asyncio.run_coroutine_threadsafe(fetch_all(), get_loop())
+            pending = asyncio.run_coroutine_threadsafe(
+                self._get_all(requests, exact, pool), get_loop()
+            )
             try:
                 while not futures.wait([pending], timeout=0.1).done:
                     stop_if_abandoned()
@@ -64,6 +64,25 @@ class Remote:
             finally:
                 pending.cancel()
                 pool.shutdown(cancel_futures=True)
+
+    async def _get_all(
+        self, requests: Sequence[Request], exact: bool, pool: futures.Executor
+    ) -> list[bytes | DataError]:
+        """On a share of the connections. A waiting task for each request would cost more CPU."""
+        bodies: dict[int, bytes | DataError] = {}
+        remaining = enumerate(requests)
+
+        async def get_in_turn() -> None:
+            for number, request in remaining:
+                bodies[number] = await self._get(*request, exact, pool)
+
+        self._fetches += 1
+        try:
+            share = min(len(requests), -(-CONNECTIONS // self._fetches))
+            await asyncio.gather(*(get_in_turn() for _ in range(share)))
+        finally:
+            self._fetches -= 1
+        return [bodies[number] for number in range(len(requests))]
 
     async def _get(
         self, name: str, start: int, stop: int, exact: bool, pool: futures.Executor
