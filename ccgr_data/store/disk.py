@@ -81,6 +81,9 @@ def read_files(
     rest = sorted(numbers, key=lambda number: spans[number].file.path)
     with _one_reader.get() if len(rest) > _FEW else nullcontext():
         rest = visit(rest, read_unless_cold, _READ_FROM_MEMORY)
+    if rest and no_wait:  # a quick disk answers at once, and then no other thread need take over
+        visit(rest, announce, _READ_ANNOUNCED)
+        rest = visit(rest, read_unless_cold, _READ_FROM_MEMORY)
     if rest:
         with waiting():
             visit(rest, announce, _READ_ANNOUNCED)

@@ -8,6 +8,7 @@ import shutil
 import sys
 import threading
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -112,23 +113,28 @@ def advised(monkeypatch):
     return ranges
 
 
-@pytest.mark.parametrize("state", ["warm", "cold", "partly cold", "unknown"])
-def test_ranges_are_announced_only_when_they_are_cold(root, monkeypatch, advised, state):
+@pytest.mark.parametrize("state", ["warm", "unknown", "quick disk", "slow disk", "partly cold"])
+def test_ranges_are_announced_and_waited_for_only_when_needed(root, monkeypatch, advised, state):
     store = Store(Location(root))
     rows = store.rows("pose")[:20]
-    expected, read_into = list(store.read("pose", rows)), disk._read_into
+    expected, read_into, waits = list(store.read("pose", rows)), disk._read_into, []
     advised.clear()
 
     def read(descriptor, buffers, offset, flags):
-        if flags and state in ("cold", "unknown"):
-            raise OSError(errno.EAGAIN if state == "cold" else errno.EOPNOTSUPP, "")
+        if flags and state == "unknown":
+            raise OSError(errno.EOPNOTSUPP, "")
+        if flags and (state == "slow disk" or (state == "quick disk" and not advised)):
+            raise BlockingIOError
         if flags and state == "partly cold":
             buffers = [buffers[0][:9]]
         return read_into(descriptor, buffers, offset, 0)
 
     monkeypatch.setattr(disk, "_read_into", read)
+    monkeypatch.setattr(disk, "waiting", lambda: nullcontext(waits.append(True)))
     assert list(store.read("pose", rows)) == expected
-    assert advised == (rows[["offset", "size"]].tolist() if "cold" in state else [])
+    cold = [] if state in ("warm", "unknown") else rows[["offset", "size"]].tolist()
+    assert set(advised) == set(cold)
+    assert bool(waits) == (state in ("slow disk", "partly cold"))
 
 
 @pytest.mark.parametrize(
