@@ -22,6 +22,13 @@ def shared_storage(size: int) -> "torch.UntypedStorage":
     return torch.UntypedStorage._new_shared(size)
 
 
+def storage_on_file(descriptor: int, size: int) -> "torch.UntypedStorage":
+    """Shared memory on a copy of this descriptor. torch 2.6 to 2.13 receive tensors this way."""
+    import torch
+
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
+
+
 def s3_filesystems() -> list[object]:
     """The instances that s3fs keeps for reuse. fsspec 2025.5 to 2026.9 cannot list them."""
     s3fs = sys.modules.get("s3fs")

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from ccgr_data._runtime.private import shared_storage
+from ccgr_data.loading.shared_memory import shared_bytes
 
 _SPARES = 8
 _WATCHED = 128
@@ -26,7 +26,7 @@ class _Block(NamedTuple):
 class Memory:
     """Gives uninitialised tensors, and reuses one's memory once nothing refers to it.
 
-    In a DataLoader worker they are new shared memory instead, which is all zeros.
+    In a DataLoader worker they are in shared memory, which spares a copy on the way out.
     """
 
     def __init__(self, largest_reused: float = math.inf) -> None:
@@ -38,9 +38,9 @@ class Memory:
         size = math.prod(shape) * dtype.itemsize
         if not size:
             return torch.empty(shape, dtype=dtype)
-        if get_worker_info():  # as default_collate does, to spare a copy on the way out
-            return torch.empty(0, dtype=dtype).set_(shared_storage(size)).view(shape)
         capacity = 1 << (size - 1).bit_length()  # pages past `size` are never touched
+        if get_worker_info():
+            return shared_bytes(size, capacity).view(dtype).view(shape)
         with self._lock:
             data = self._take(capacity)
             lent = data[:size]

@@ -23,7 +23,7 @@ def padded(
 
     Each of `groups` is the next few clips, `(n, t, ...)`. Anything past a length is ignored.
     """
-    done, written, longest = 0, 0, max(lengths)
+    done, longest = 0, max(lengths)
     for group in groups:
         if not done:
             batch = empty((len(lengths), longest, *group.shape[2:]))
@@ -35,10 +35,7 @@ def padded(
         else:
             place[...] = group
         done += len(group)
-        written += len(group) * group.shape[1]
-    # Shared memory is always new, so it is zero where nothing was written, and costly to touch.
-    clean = batch.is_shared() and written == sum(lengths)
-    if min(lengths) < longest and not clean:
+    if min(lengths) < longest:
         slots[np.arange(longest) >= np.array(lengths)[:, None]] = 0
     return batch
 
