@@ -47,9 +47,9 @@ def decode_video(member: Member, picks: Sequence[int]) -> NDArray[np.uint8]:
             check_limits(size=len(places) * 3 * frame.height * frame.width)
             clip = np.empty((len(picks), 3, frame.height, frame.width), np.uint8)
         if number in places:
-            pixels = converter.reformat(frame, format="rgb24").to_ndarray().transpose(2, 0, 1)
+            pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
             for place in places[number]:
-                clip[place] = pixels
+                clip[place] = pixels.transpose(2, 0, 1)
         if number == last:
             return clip
     raise DataError(f"ends before frame {last}")
