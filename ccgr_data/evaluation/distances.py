@@ -81,6 +81,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 def _sum_of_roots(left: Tensor, right: Tensor) -> Tensor:
-    """Over these parts. Rounding can leave a square just below zero."""
-    roots = torch.bmm(left, right.mT).abs_().sqrt_()
-    return roots[0] if len(roots) == 1 else roots.sum(0)
+    """Over these parts. Rounding can leave a square just below zero, and its root counts as 0."""
+    roots = torch.bmm(left, right.mT).sqrt_()
+    # Dropping the NaNs in the sum spares a pass over the squares to clamp them.
+    return roots[0].nan_to_num_(0) if len(roots) == 1 else roots.nansum(0)
