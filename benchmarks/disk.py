@@ -61,25 +61,28 @@ def identity_batches(inputs: Inputs) -> None:
     rows = np.random.default_rng(0).choice(store.rows("silhouette"), (20, 128))
     members = cycle([store.read("silhouette", batch) for batch in rows])
     trials["bare zstd"] = per_item(partial(peers.bare_zstd, members, cores()), job.count)
-    show(times := race(trials, budget=75))
+    show(times := race(trials, budget=110))
     judge_speed(times, "ours, zstd", "release", 1.25)
     judge_speed(times, "ours, zstd", "pickles", 1)
     judge_speed(times, "ours, lz4", "pickles", 2)
 
 
 def shuffled_pass(inputs: Inputs) -> None:
-    store = Store(Location(root := inputs.store("dense")))
-    members = store.read("silhouette", store.rows("silhouette"))
-    peers.write_litdata(list(map(bytes, members)), folder := inputs.scratch / "litdata")
-    loaders = {}
-    for workers in (0, cores(), cores() + 1):
-        loaders[f"webdataset, {workers} workers"] = peers.webdataset_loader(root, workers)
-        loaders[f"LitData, {workers} workers"] = peers.litdata_loader(folder, workers)
+    """The peers read the zstd members of each release. The targets are for the earlier one's."""
+    loaders, kinds = {}, {kind for _, kind in inputs.contenders(codecs=["zstd"]).values()}
+    for kind in sorted(kinds):
+        store = Store(Location(root := inputs.store("dense", kind)))
+        members = store.read("silhouette", store.rows("silhouette"))
+        peers.write_litdata(list(map(bytes, members)), folder := inputs.scratch / f"litdata-{kind}")
+        for workers in (0, cores(), cores() + 1):
+            name = f"{kind} members, {workers} workers"
+            loaders[f"webdataset, {name}"] = peers.webdataset_loader(root, workers)
+            loaders[f"LitData, {name}"] = peers.litdata_loader(folder, workers)
     job = Job("", -(-len(members) // 128), warm=0, shuffled_pass=True)
     trials = _contenders(inputs, "dense", job) | _whole_passes(loaders, len(members))
-    show(times := race(trials, budget=60))
-    judge_speed(times, "ours, lz4", "webdataset", 2.5)
-    judge_speed(times, "ours, lz4", "LitData", 2)
+    show(times := race(trials, budget=150))
+    judge_speed(times, "ours, lz4", "webdataset, release", 2.5)
+    judge_speed(times, "ours, lz4", "LitData, release", 2)
 
 
 def cold(inputs: Inputs) -> None:
@@ -123,7 +126,7 @@ def many_cores(inputs: Inputs) -> None:
     trials |= _contenders(inputs, "broad", job._replace(floats=True), "float32: ")
     trials |= _contenders(inputs, "broad", one_pass, "pass: ")
     for codec in ("zstd", "lz4"):
-        for threads in sorted({max(1, cores() * eighths // 8) for eighths in (3, 4, 8)}):
+        for threads in sorted({max(1, cores() * eighths // 8) for eighths in (3, 6, 8)}):
             swept = job._replace(root=str(inputs.store("broad", codec)), threads=threads)
             trials[f"{codec}, {threads} threads"] = Contender().trial(swept)
     workers = sorted({max(1, cores() // 2), max(1, cores() - 1)})

@@ -19,8 +19,8 @@ from ccgr_data.modalities import MODALITIES
 #: What decides the items of a stream, as plain values.
 Settings = dict[str, str | int | None]
 
-# On 16 cores, 8 or more threads were slower than 6.
-_MOST_THREADS = 6
+# About a seventh of the work on a batch of images holds the GIL, so more threads would only queue.
+_MOST_THREADS = 8
 _MOST_THREADS_WITHOUT_IMAGES = 4
 
 
