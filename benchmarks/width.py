@@ -76,6 +76,8 @@ def cases(root: Path, url: str, scratch: Path) -> dict[str, Case]:
     for workers in (0, 2):
         loader = partial(DataLoader, num_workers=workers, persistent_workers=workers > 0)
         found[f"DataLoader({workers}), clips"] = (partial(loader, clips, 128), 128, sil, every)
+        collated = partial(loader, clips, 128, collate_fn=collate)
+        found[f"DataLoader({workers}), clips, our collate"] = (collated, 128, sil, every)
         sampled = partial(loader, indexed, 128, shuffle=True)
         found[f"DataLoader({workers}), indexed() clips"] = (sampled, 128, sil, every)
         padded = partial(loader, whole, 32, collate_fn=collate)

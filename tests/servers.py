@@ -100,7 +100,7 @@ class Proxy:
         self._thread = threading.Thread(target=self._loop.run_forever, name="proxy")
 
     def __enter__(self):
-        start = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=1024)
+        start = asyncio.start_server(self._accept, "127.0.0.1", 0, backlog=1024)
         self._server = self._loop.run_until_complete(start)
         self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         self.options = {"endpoint_url": self.url}
@@ -120,9 +120,13 @@ class Proxy:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _serve(self, client, reply):
-        self._tasks.add(task := asyncio.current_task())  # the loop holds tasks only weakly
+    def _accept(self, client, reply):
+        """asyncio would log each task of its own that is cancelled before it starts."""
+        task = asyncio.create_task(self._serve(client, reply))
+        self._tasks.add(task)  # the loop holds tasks only weakly
         task.add_done_callback(self._tasks.discard)
+
+    async def _serve(self, client, reply):
         upstream = None
         try:
             while True:
