@@ -30,6 +30,7 @@ def slowed(read):
     return as_on_a_network
 if float(delay):
     os.pread, os.preadv = slowed(os.pread), slowed(os.preadv)
+    os.RWF_NOWAIT = 8  # without it, as in conda, reads would go around os.preadv
 sys.path.insert(0, checkout)
 import ccgr_data
 sys.path[0] = here

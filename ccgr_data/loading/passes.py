@@ -56,8 +56,6 @@ class Passes:
         self._parent = parent
         self._memory = torch.zeros(_LAYOUT.itemsize, dtype=torch.uint8)
         self._owner = 0
-        #: The memory as a record. It is kept, since each call to torch gives up the GIL.
-        self._record: np.void | None = None
         #: The latest pass of this process.
         self.begun: Cursor | None = None
         self.pin(_UNPINNED)
@@ -66,7 +64,7 @@ class Passes:
 
     def __getstate__(self) -> dict[str, object]:
         self._take_ownership()
-        return self.__dict__ | {"_record": None}
+        return self.__dict__
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
@@ -142,16 +140,13 @@ class Passes:
         return self._shared()["notes"]
 
     def _shared(self) -> np.void:
-        if self._owner != os.getpid() or self._record is None:
-            self._take_ownership()
-            self._record = self._memory.numpy().view(_LAYOUT)[0]
-        return self._record
+        self._take_ownership()
+        return self._memory.numpy().view(_LAYOUT)[0]
 
     def _take_ownership(self) -> None:
         """Share with this process's workers only: a rank that inherits the dataset counts alone."""
         if (self._owner != os.getpid() or not self._memory.is_shared()) and not get_worker_info():
             self._memory, self._owner = self._memory.clone().share_memory_(), os.getpid()
-            self._record = None
 
     def _register(self) -> None:
         _everywhere.add(weakref.ref(self, _everywhere.discard))

@@ -53,13 +53,13 @@ class Job(NamedTuple):
 
     def fetch(self) -> Fetched:
         self.parts[-1][0].members()  # its own read first: an earlier job is at work on the other
-        parts = [
+        pieces = [
             {modality: members[part] for modality, members in read.members().items()}
             for read, part in self.parts
         ]
-        if len(parts) > 1:
-            parts = [{m: Packed.of([*parts[0][m], *parts[1][m]]) for m in parts[0]}]
-        return Fetched(self.numbers, self.seeds, parts[0])
+        first, last = pieces[0], pieces[-1]
+        whole = first if first is last else {m: Packed.of([*first[m], *last[m]]) for m in first}
+        return Fetched(self.numbers, self.seeds, whole)
 
 
 def single_job(subset: Subset, numbers: Numbers, seeds: Hashes) -> Job:

@@ -3,37 +3,41 @@
 Making and freeing its pages costs several times as much as decoding a batch. So on Linux a worker
 keeps its files in memory, and fills one again once no process uses the batch that was in it.
 
-The kernel keeps that count. Each batch opens its file anew and locks it, and torch passes that same
+The kernel tells it when. Each batch opens its file anew and locks it, and torch passes that same
 open file from process to process. The lock ends when the last of them lets go.
 """
 
 import os
-import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from threading import Lock
+from typing import BinaryIO
 
 import torch
 from torch.multiprocessing import get_sharing_strategy
 
+from ccgr_data._runtime.linux import memory_file
 from ccgr_data._runtime.private import shared_storage, storage_on_file
 from ccgr_data._runtime.processes import PerProcess
 
 _MOST_FILES = 32
 _MOST_BYTES = 2**29
-_FAULT_AROUND = 2**16  # what Linux maps when one byte is read; a write maps only its own page
+_MAPPED_BY_A_READ = 2**16
 
 
 def shared_bytes(size: int, capacity: int) -> torch.Tensor:
     """`size` uninitialised bytes, which may be those of an earlier call with this `capacity`."""
-    if sys.platform != "linux" or get_sharing_strategy() != "file_descriptor":
-        return torch.empty(0, dtype=torch.uint8).set_(shared_storage(size))
-    descriptor = _files.get().lend(capacity)
-    try:
-        data = torch.empty(0, dtype=torch.uint8).set_(storage_on_file(descriptor, size))
-    finally:
-        os.close(descriptor)  # torch has its own copy
-    data.numpy()[::_FAULT_AROUND].max()
+    data = torch.empty(0, dtype=torch.uint8)
+    if get_sharing_strategy() == "file_descriptor":
+        # Other systems cannot reuse memory this way, and a sandbox may forbid it.
+        with suppress(OSError), _files.get().lend(capacity) as file:
+            return _map_pages(data.set_(storage_on_file(file.fileno(), size)))
+    return data.set_(shared_storage(size))
+
+
+def _map_pages(data: torch.Tensor) -> torch.Tensor:
+    """Read a byte here and there. A read maps the pages around it, and a write only its own."""
+    data.numpy()[::_MAPPED_BY_A_READ].max()
     return data
 
 
@@ -43,36 +47,37 @@ class _Files:
         self._kept: list[tuple[int, int]] = []
         self._lock = Lock()
 
-    def lend(self, capacity: int) -> int:
-        """A new descriptor, which holds the lock on a file that nothing else uses."""
+    def lend(self, capacity: int) -> BinaryIO:
+        """A file that nothing else uses, newly opened and locked."""
         with self._lock:
             for place, (kept, size) in enumerate(self._kept):
                 if size == capacity:
                     with suppress(BlockingIOError):
-                        lent = _open_locked(kept)
+                        lent = _open_locked(kept, capacity)
                         self._kept.insert(0, self._kept.pop(place))
                         return lent
-            self._kept.insert(0, (new := _new_file(capacity), capacity))
-            lent = _open_locked(new)
-            while (
-                len(self._kept) > _MOST_FILES or sum(size for _, size in self._kept) > _MOST_BYTES
-            ):
-                os.close(self._kept.pop()[0])
-            return lent
+            self._kept.insert(0, (new := memory_file(), capacity))
+            try:
+                return _open_locked(new, capacity)
+            finally:
+                self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        most = min(_MOST_FILES, os.sysconf("SC_OPEN_MAX") // 16)
+        while len(self._kept) > most or sum(size for _, size in self._kept) > _MOST_BYTES:
+            os.close(self._kept.pop()[0])
+
+
+def _open_locked(descriptor: int, size: int) -> BinaryIO:
+    """Raises BlockingIOError while the file is still open from an earlier call."""
+    import fcntl
+
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(Path(f"/proc/self/fd/{descriptor}").open("r+b", 0))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        file.truncate(size)
+        on_failure.pop_all()
+    return file
 
 
 _files = PerProcess(_Files)
-
-if sys.platform == "linux":
-    import fcntl
-
-    def _new_file(size: int) -> int:
-        descriptor = os.memfd_create("ccgr-batch")
-        os.ftruncate(descriptor, size)
-        return descriptor
-
-    def _open_locked(descriptor: int) -> int:
-        """Raises BlockingIOError while the file is still open from an earlier call."""
-        with Path(f"/proc/self/fd/{descriptor}").open("r+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return os.dup(file.fileno())

@@ -1,6 +1,7 @@
 """Reading many byte ranges of local files, which may be in memory, on a disk or across a network.
 
-Nothing says which in advance, so the reads are watched. The method changes once they prove slow:
+Nothing says which in advance, so the method changes once reads prove cold or slow. Linux can say
+that bytes are cold without waiting for them. Where it cannot, only the clock tells.
 
 1. From memory, one thread reads while the others decode. Two would only fight over the GIL.
 2. From a disk, the kernel is told of all the ranges first, and fetches them side by side.
@@ -16,26 +17,26 @@ from functools import partial
 from threading import Lock, Semaphore
 from time import perf_counter
 
+from ccgr_data._runtime.linux import read_without_waiting
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data._runtime.threads import read_ahead, waiting
 from ccgr_data.store.manifest import File
 from ccgr_data.store.packed import Packed
 from ccgr_data.store.ranges import Span
 
+_ReadInto = Callable[[int, memoryview, int], int]
+
 # In seconds, what each step may take on average.
 _READ_FROM_MEMORY = 80e-6
 _READ_ANNOUNCED = 500e-6
 _OPEN = 200e-6
 _BYTE = 1e-9
-# A method is given up once it is this far behind. A step counts for `_LONGEST` at most, because one
+# A method is given up once it is this far behind. One step adds little to that, because a single
 # long pause may be a mere wait for a core or the GIL.
-_PATIENCE = 3.5e-3
-_LONGEST = 1e-3
-# So few reads do not queue behind another thread's.
+_MOST_BEHIND = 3.5e-3
+_MOST_BEHIND_A_STEP = 1e-3
+# Up to this many reads go ahead without waiting for another thread's to end.
 _FEW = 3
-
-# With this flag Linux refuses to wait for a disk. Network filesystems and sandboxes do not take it.
-_NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
 
 _THREADS = 16
 _one_reader = PerProcess(Lock)
@@ -47,25 +48,29 @@ def read_files(
 ) -> list[int]:
     """Read the numbered spans into `members`, unchecked. Returns those that were read whole."""
     found: list[int] = []
-    buffer, bounds, no_wait = members.buffer, members.bounds, _NO_WAIT
+    buffer, bounds, can_tell_cold = members.buffer, members.bounds, True
 
-    def read(descriptor: int, number: int, flags: int = 0) -> bool:
-        """False if some of the bytes would have to be waited for."""
+    def fill(descriptor: int, number: int, read_into: _ReadInto) -> bool:
         _, offset, size, _, _ = spans[number]
         member = buffer[bounds[number] : bounds[number + 1]]
-        if is_whole := _read_into(descriptor, [member], offset, flags) == size:
+        if is_whole := read_into(descriptor, member, offset) == size:
             found.append(number)
-        return is_whole or not flags
+        return is_whole
+
+    def read(descriptor: int, number: int) -> bool:
+        fill(descriptor, number, _read_into)
+        return True  # if the file is too short, no other method would do better
 
     def read_unless_cold(descriptor: int, number: int) -> bool:
-        nonlocal no_wait
-        try:
-            return read(descriptor, number, no_wait)
-        except BlockingIOError:
-            return False
-        except OSError:
-            no_wait = 0
-            return read(descriptor, number)
+        nonlocal can_tell_cold
+        if can_tell_cold:
+            try:
+                return fill(descriptor, number, read_without_waiting)
+            except BlockingIOError:
+                return False
+            except OSError:
+                can_tell_cold = False
+        return read(descriptor, number)
 
     def announce(descriptor: int, number: int) -> bool:
         if sys.platform == "linux":
@@ -81,7 +86,8 @@ def read_files(
     rest = sorted(numbers, key=lambda number: spans[number].file.path)
     with _one_reader.get() if len(rest) > _FEW else nullcontext():
         rest = visit(rest, read_unless_cold, _READ_FROM_MEMORY)
-    if rest and no_wait:  # a quick disk answers at once, and then no other thread need take over
+    if rest and can_tell_cold:
+        # A quick disk answers at once, sooner than it would pay to give this core to another job.
         visit(rest, announce, _READ_ANNOUNCED)
         rest = visit(rest, read_unless_cold, _READ_FROM_MEMORY)
     if rest:
@@ -103,14 +109,15 @@ def _visit(
 ) -> list[int]:
     """Take the step on each span's open file while that is quick. Returns the numbers left.
 
-    A step returns False to leave its number, which counts as slow. One that fails is not left.
+    A step that returns False leaves its span for the next method, and counts as slow. A span whose
+    step raises OSError is dropped.
     """
     descriptor: int | None = None
     left: list[int] = []
     file, behind, clock = None, 0.0, perf_counter()
     try:
         for place, number in enumerate(numbers):
-            if behind > _PATIENCE:
+            if behind > _MOST_BEHIND:
                 return left + numbers[place:]
             span = spans[number]
             deadline = clock + quick + span.size * _BYTE
@@ -128,7 +135,7 @@ def _visit(
                 pass
             late = (clock := perf_counter()) - deadline
             if late > 0 or behind:
-                behind = max(0, behind + min(late, _LONGEST))
+                behind = max(0, behind + min(late, _MOST_BEHIND_A_STEP))
         return left
     finally:
         if descriptor is not None:
@@ -138,9 +145,12 @@ def _visit(
 if sys.platform == "win32":
     BINARY = os.O_BINARY
 
-    def _read_into(descriptor: int, buffers: list[memoryview], offset: int, flags: int) -> int:
+    def _read_into(descriptor: int, buffer: memoryview, offset: int) -> int:
         with open(descriptor, "rb", buffering=0, closefd=False) as file:
             file.seek(offset)
-            return file.readinto(buffers[0])
+            return file.readinto(buffer)
 else:
-    BINARY, _read_into = 0, os.preadv
+    BINARY = 0
+
+    def _read_into(descriptor: int, buffer: memoryview, offset: int) -> int:
+        return os.preadv(descriptor, [buffer], offset)

@@ -57,19 +57,19 @@ class Joined(NamedTuple):
         cls, modality: str, members: Packed, sizes: list[int], lengths: list[int], codec: Codec
     ) -> "Joined | None":
         """None if the members are unlike or one is damaged. Decoding each alone tells which."""
-        *heads, total = accumulate(sizes, initial=0)
+        *offsets, total = accumulate(sizes, initial=0)
         try:
             data = codec.decompress_joined(members.data, total).toreadonly()
-            header = header_size(data)
-            found = [read_header(modality, data[at : at + header].tobytes()) for at in heads]
+            skip = header_size(data)
+            forms = [read_header(modality, data[at : at + skip].tobytes()) for at in offsets]
         except DataError:
             return None
-        frame, dtype = found[0][0][1:], found[0][1]
-        alike = [
-            ((n, *frame), dtype, size - header) for n, size in zip(lengths, sizes, strict=True)
+        frame, dtype = forms[0][0][1:], forms[0][1]
+        expected = [
+            ((n, *frame), dtype, size - skip) for n, size in zip(lengths, sizes, strict=True)
         ]
-        starts = [at + header for at in heads]
-        return cls(data, starts, lengths, frame, dtype) if found == alike else None
+        starts = [at + skip for at in offsets]
+        return cls(data, starts, lengths, frame, dtype) if forms == expected else None
 
     def arrays(self) -> Iterator[Array]:
         for start, length in zip(self.starts, self.lengths, strict=True):

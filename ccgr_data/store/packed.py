@@ -10,13 +10,13 @@ from ccgr_data.store.codecs import Member
 
 
 class Packed(Sequence[memoryview]):
-    """Member i is `buffer[bounds[i]:bounds[i + 1]]`. A slice shares the buffer."""
+    """Member i is `buffer[bounds[i]:bounds[i + 1]]`. A plain slice shares the buffer."""
 
     def __init__(self, buffer: memoryview, bounds: list[int]) -> None:
         self.buffer, self.bounds = buffer, bounds
 
     @classmethod
-    def empty(cls, sizes: Iterable[int]) -> "Packed":
+    def allocate(cls, sizes: Iterable[int]) -> "Packed":
         """Uninitialised room for members of these sizes."""
         bounds = list(accumulate(sizes, initial=0))
         return cls(np.empty(bounds[-1], np.uint8).data, bounds)
@@ -43,7 +43,11 @@ class Packed(Sequence[memoryview]):
     def __getitem__(self, which: slice) -> "Packed": ...
     def __getitem__(self, which: int | slice) -> "memoryview | Packed":
         if isinstance(which, slice):
-            start, stop, _ = which.indices(len(self))
-            return Packed(self.buffer, self.bounds[start : stop + 1])
+            numbers = range(len(self))[which]
+            if numbers.step != 1:
+                return Packed.of([self[number] for number in numbers])
+            return Packed(
+                self.buffer, self.bounds[numbers.start : numbers.start + len(numbers) + 1]
+            )
         number = range(len(self))[which]
         return self.buffer[self.bounds[number] : self.bounds[number + 1]]

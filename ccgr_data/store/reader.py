@@ -135,7 +135,7 @@ class _Wanted:
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self.spans = spans
-        self.members = Packed.empty([span.size for span in spans])
+        self.members = Packed.allocate([span.size for span in spans])
         self._missing = set(range(len(spans)))
 
     def missing(self, among: Iterable[int] | None = None) -> list[int]:
@@ -154,7 +154,7 @@ class _Wanted:
         self._missing.difference_update(filled)
 
     def _all_pass(self) -> bool:
-        """In one call, since each call gives up the GIL."""
+        """Check every member, once all are filled, in one call: each call gives up the GIL."""
         expected = 0
         for span in self.spans:
             expected = crc32_combine(expected, span.checksum, span.size)

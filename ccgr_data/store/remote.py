@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import deque
 from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Remote:
         self._blocking = None if self._fs.async_impl else BlockingReader(self._fs)
 
     def fetch(self, requests: Sequence[Request], *, exact: bool = True) -> list[bytes | DataError]:
-        """The bytes of each request, or why they cannot be had.
+        """The bytes of each request, or why they cannot be had. The list may end after a failure.
 
         Without `exact` a file may be shorter than the request, and a missing one raises
         FileNotFoundError.
@@ -70,11 +71,14 @@ class Remote:
     ) -> list[bytes | DataError]:
         """On a share of the connections. A waiting task for each request would cost more CPU."""
         bodies: dict[int, bytes | DataError] = {}
-        remaining = enumerate(requests)
+        remaining = deque(enumerate(requests))
 
         async def get_in_turn() -> None:
-            for number, request in remaining:
+            while remaining:
+                number, request = remaining.popleft()
                 bodies[number] = await self._get(*request, exact, pool)
+                if isinstance(bodies[number], DataError):
+                    remaining.clear()  # or in an outage, each would go through all its attempts
 
         self._fetches += 1
         try:
@@ -82,7 +86,7 @@ class Remote:
             await asyncio.gather(*(get_in_turn() for _ in range(share)))
         finally:
             self._fetches -= 1
-        return [bodies[number] for number in range(len(requests))]
+        return [bodies[number] for number in range(len(bodies))]
 
     async def _get(
         self, name: str, start: int, stop: int, exact: bool, pool: futures.Executor

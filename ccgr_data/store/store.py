@@ -152,8 +152,10 @@ class Store:
         """`decode` for each row, with a row of `picks` each. Stacks a few clips at a time."""
         codec, codes, lengths = self.codec(modality), rows["code"].tolist(), rows["frames"].tolist()
         for run, sizes in groups(members, codec):
-            joined = sizes[1:] and Joined.decode(modality, members[run], sizes, lengths[run], codec)
-            if not joined:
+            joined = None
+            if len(sizes) > 1:
+                joined = Joined.decode(modality, members[run], sizes, lengths[run], codec)
+            if joined is None:
                 for n in range(run.start, run.stop):
                     stop_if_abandoned()  # a batch of video takes seconds
                     own = None if picks is None else picks[n]

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ccgr_data import CCGR, DataError
+from ccgr_data._runtime import linux
 from ccgr_data.catalog.keys import parse_key
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location, Store, disk, joined
@@ -71,6 +72,13 @@ def test_members_of_any_shapes_give_their_own_frames(store, shapes):
         np.testing.assert_array_equal(clip, array[own, :, 1:])
 
 
+@given(st.lists(st.binary(max_size=4), max_size=5), st.slices(5))
+def test_packed_members_are_sliced_as_a_list_is(members, which):
+    part = Packed.of(members)[which]
+    assert [part[number] for number in range(-len(part), 0)] == list(part) == members[which]
+    assert part.data == b"".join(members[which])
+
+
 @pytest.mark.parametrize("fault", ["cut", "junk", "length", "header", "size", "shape"])
 def test_a_bad_member_among_joined_ones_is_named(store, fault):
     codec, array = store.codec("parsing"), np.ones((3, 6, 64), np.uint8)
@@ -88,6 +96,10 @@ def test_a_bad_member_among_joined_ones_is_named(store, fault):
         decode_many(store, [good, bad, good], [3, 3, 3])
 
 
+def cannot_tell(*_):
+    raise OSError(errno.EOPNOTSUPP, "as on a network filesystem")
+
+
 def test_slow_reads_are_made_many_at_once(root, monkeypatch):
     expected, read_into = digests(CCGR(root).batches(64)), disk._read_into
     readers = set()
@@ -98,8 +110,28 @@ def test_slow_reads_are_made_many_at_once(root, monkeypatch):
         return read_into(*arguments)
 
     monkeypatch.setattr(disk, "_read_into", slowly)
+    monkeypatch.setattr(disk, "read_without_waiting", cannot_tell)
     assert digests(CCGR(root).batches(64, threads=1)) == expected
     assert len(readers) > 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a call of Linux")
+def test_a_python_without_the_flag_reads_as_one_with_it(tmp_path, monkeypatch):
+    """Conda's is one."""
+    (tmp_path / "file").write_bytes(b"0123456789")
+
+    def outcome(offset):
+        buffer = memoryview(bytearray(4))
+        with (tmp_path / "file").open("rb") as file:
+            try:
+                return linux.read_without_waiting(file.fileno(), buffer, offset), bytes(buffer)
+            except OSError as error:
+                return error.errno
+
+    expected = list(map(outcome, (3, 8, 2**33)))
+    assert expected[0] in ((4, b"3456"), errno.EOPNOTSUPP, errno.ENOSYS)
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    assert list(map(outcome, (3, 8, 2**33))) == expected
 
 
 @pytest.fixture
@@ -117,19 +149,15 @@ def advised(monkeypatch):
 def test_ranges_are_announced_and_waited_for_only_when_needed(root, monkeypatch, advised, state):
     store = Store(Location(root))
     rows = store.rows("pose")[:20]
-    expected, read_into, waits = list(store.read("pose", rows)), disk._read_into, []
+    expected, waits = list(store.read("pose", rows)), []
     advised.clear()
 
-    def read(descriptor, buffers, offset, flags):
-        if flags and state == "unknown":
-            raise OSError(errno.EOPNOTSUPP, "")
-        if flags and (state == "slow disk" or (state == "quick disk" and not advised)):
+    def read(descriptor, buffer, offset):
+        if state == "slow disk" or (state == "quick disk" and not advised):
             raise BlockingIOError
-        if flags and state == "partly cold":
-            buffers = [buffers[0][:9]]
-        return read_into(descriptor, buffers, offset, 0)
+        return disk._read_into(descriptor, buffer[:9] if state == "partly cold" else buffer, offset)
 
-    monkeypatch.setattr(disk, "_read_into", read)
+    monkeypatch.setattr(disk, "read_without_waiting", cannot_tell if state == "unknown" else read)
     monkeypatch.setattr(disk, "waiting", lambda: nullcontext(waits.append(True)))
     assert list(store.read("pose", rows)) == expected
     cold = [] if state in ("warm", "unknown") else rows[["offset", "size"]].tolist()
@@ -147,7 +175,7 @@ def test_only_reads_that_stay_slow_are_announced(root, monkeypatch, advised, mic
     rows = np.resize(store.rows("pose")[:20], 128)
     clock = itertools.accumulate(itertools.cycle(microseconds))
     monkeypatch.setattr(disk, "perf_counter", lambda: next(clock) / 1e6)
-    monkeypatch.setattr(disk, "_NO_WAIT", 0)
+    monkeypatch.setattr(disk, "read_without_waiting", cannot_tell)
     advised.clear()
     store.read("pose", rows)
     assert bool(advised) == slow

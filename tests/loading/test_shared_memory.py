@@ -45,6 +45,16 @@ def test_padding_is_zero_in_memory_that_was_used_before(root):
     assert digests(loader) == digests(CCGR(root).batches(3))
 
 
+def test_workers_do_without_reuse_where_it_is_forbidden(root, monkeypatch):
+    def forbidden():
+        raise PermissionError
+
+    monkeypatch.setattr(shared_memory, "memory_file", forbidden)
+    assert digests(DataLoader(CCGR(root).batches(3), None, num_workers=1)) == digests(
+        CCGR(root).batches(3)
+    )
+
+
 @linux_only
 def test_a_worker_sends_many_batches_in_a_few_files(root):
     loader = DataLoader(CCGR(root, frames=4).identity_batches(2, 3), None, num_workers=1)
@@ -52,7 +62,8 @@ def test_a_worker_sends_many_batches_in_a_few_files(root):
 
 
 @linux_only
-def test_batches_that_are_hoarded_leave_no_files_open():
+def test_batches_that_are_hoarded_leave_no_files_open(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     before = psutil.Process().num_fds()
     hoard = [shared_memory.shared_bytes(5, 8).fill_(number) for number in range(100)]
     assert [data.tolist() for data in hoard] == [[number] * 5 for number in range(100)]

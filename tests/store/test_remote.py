@@ -107,6 +107,16 @@ def test_lasting_faults_name_the_shard_and_key_and_no_secret(open_s3, proxy, cap
     assert not any(secret in shown for secret in ("Signature", "dummy-"))
 
 
+def test_an_outage_is_reported_without_trying_every_request(s3_root, proxy, monkeypatch):
+    store = Store(Location(s3_root, proxy.options))
+    rows = store.rows("silhouette")[::2]
+    monkeypatch.setattr(remote, "CONNECTIONS", 2)
+    proxy.fault = lambda _: "503"
+    with pytest.raises(DataError, match=f"{trees.KEYS[0]} .* HTTP 503"):
+        store.read("silhouette", rows)
+    assert len({(request.path, request.start) for request in proxy.shard_requests}) == 2
+
+
 def test_a_bucket_that_refuses_signed_urls_is_read_through_botocore(open_s3, proxy, root):
     proxy.fault = lambda request: "expired" if request.signed_url else None
     assert digests(open_s3()) == digests(CCGR(root))
