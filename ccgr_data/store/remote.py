@@ -52,7 +52,6 @@ class Remote:
         Without `exact` a file may be shorter than the request, and a missing one raises
         FileNotFoundError.
         """
-
         # Only a blocking filesystem uses the pool.
         with waiting(), futures.ThreadPoolExecutor(MOST_CONNECTIONS) as pool:
             pending = asyncio.run_coroutine_threadsafe(

@@ -3,9 +3,9 @@
 import os
 import sys
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -62,10 +62,10 @@ def test_a_worker_sends_many_batches_in_a_few_files(root):
 
 
 @linux_only
-def test_batches_that_are_hoarded_leave_no_files_open(monkeypatch):
+def test_batches_that_are_hoarded_leave_few_files_open(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
-    before = psutil.Process().num_fds()
     hoard = [shared_memory.shared_bytes(5, 8).fill_(number) for number in range(100)]
     assert [data.tolist() for data in hoard] == [[number] * 5 for number in range(100)]
     del hoard
-    assert psutil.Process().num_fds() <= before + shared_memory._MOST_FILES
+    targets = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    assert 0 < sum("memfd:ccgr" in target for target in targets) <= shared_memory._MOST_FILES
