@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.baseline import pickle_loader
-from benchmarks.contender import Contender, Job
+from benchmarks.contender import Job
 from benchmarks.harness import Trial, drain, judge, judge_speed, per_item, race, seconds, show
 from benchmarks.inputs import Inputs
 from ccgr_data._runtime.cores import cores
@@ -118,7 +118,7 @@ def slow_reads(inputs: Inputs) -> None:
 
 def many_cores(inputs: Inputs) -> None:
     start, job = time.perf_counter(), Job("", inputs.count(150), warm=20)
-    inputs.contenders()  # so that the release starts up while the stores are made
+    inputs.contenders()  # so that their processes start up while the stores are made
     tree, root = inputs.pickles("broad"), inputs.store("broad")
     sequences = Store(Location(root)).contents("silhouette").sequences
     one_pass = Job("", -(-sequences // 128), warm=0, shuffled_pass=True)
@@ -126,9 +126,10 @@ def many_cores(inputs: Inputs) -> None:
     trials |= _contenders(inputs, "broad", job._replace(floats=True), "float32: ")
     trials |= _contenders(inputs, "broad", one_pass, "pass: ")
     for codec in ("zstd", "lz4"):
+        ours, _ = inputs.contenders()[f"ours, {codec}"]
         for threads in sorted({max(1, cores() * eighths // 8) for eighths in (3, 6, 8)}):
             swept = job._replace(root=str(inputs.store("broad", codec)), threads=threads)
-            trials[f"{codec}, {threads} threads"] = Contender().trial(swept)
+            trials[f"{codec}, {threads} threads"] = ours.trial(swept)
     workers = sorted({max(1, cores() // 2), max(1, cores() - 1)})
     trials |= _pickles(tree, workers, job.count)
     trials |= _pickles(tree, workers, inputs.count(90), floats=True)
@@ -139,8 +140,8 @@ def many_cores(inputs: Inputs) -> None:
     trials |= _whole_passes(loaders, sequences)
     print(f"    {cores()} cores; set-up took {time.perf_counter() - start:.0f} s", flush=True)
     show(times := race(trials, 3, budget=_MANY_CORES_SECONDS - (time.perf_counter() - start)))
-    for ours in ("ours, zstd", "ours, lz4"):
-        judge_speed(times, ours, "release", 2.5)
-        judge_speed(times, ours, "pickles", 1)
-        judge_speed(times, f"pass: {ours}", "pass: webdataset", 1)
-        judge_speed(times, f"float32: {ours}", "float32: pickles", 3)
+    for name in ("ours, zstd", "ours, lz4"):
+        judge_speed(times, name, "release", 2.5)
+        judge_speed(times, name, "pickles", 1)
+        judge_speed(times, f"pass: {name}", "pass: webdataset", 1)
+        judge_speed(times, f"float32: {name}", "float32: pickles", 3)

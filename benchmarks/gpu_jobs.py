@@ -34,10 +34,9 @@ def steps(root: str, run: Path, model: str, readings: int, compiled: bool, **cha
 def embedding(root: str, run: Path, subjects: str, check: bool) -> dict:
     """A whole call of `embed`, after a small one that starts CUDA."""
     few, out = {"subjects": "601-604"}, run / "timed.npz"
-    half = Settings(precision="float16")  # 0.1.0 embeds in float32 whatever this says
-    embed(run, run / "few.npz", filters=few, settings=half)
+    embed(run, run / "few.npz", filters=few)
     start = time.perf_counter()
-    embed(run, out, filters={"subjects": subjects}, settings=half)
+    embed(run, out, filters={"subjects": subjects})
     taken = time.perf_counter() - start
     frames = CCGR(root, split="test", subjects=subjects).table["silhouette_length"].to_numpy().sum()
     result = {"frames": int(frames), "speed": frames / taken}
