@@ -49,10 +49,17 @@ def _whole_passes(loaders: dict[str, object], sequences: int) -> dict[str, Trial
     }
 
 
+def _warm(inputs: Inputs, shape: str) -> None:
+    """Bring the pickles and stores into the page cache, or the first trial of each would pay."""
+    stores = [inputs.store(shape, kind) for _, kind in inputs.contenders().values()]
+    for folder in (inputs.pickles(shape), *stores):
+        for path in filter(Path.is_file, folder.rglob("*")):
+            path.read_bytes()
+
+
 def identity_batches(inputs: Inputs) -> None:
     job, tree = Job("", inputs.count(100)), inputs.pickles("dense")
-    for path in tree.glob("*/*/*/*"):  # the stores are small, and their first batches warm them
-        path.read_bytes()
+    _warm(inputs, "dense")
     workers = list(range(cores() + 2))
     trials = _contenders(inputs, "dense", job) | _pickles(tree, workers, inputs.count(50))
     trials |= _contenders(inputs, "dense", job._replace(floats=True), "float32: ")
@@ -120,6 +127,7 @@ def many_cores(inputs: Inputs) -> None:
     start, job = time.perf_counter(), Job("", inputs.count(150), warm=20)
     inputs.contenders()  # so that their processes start up while the stores are made
     tree, root = inputs.pickles("broad"), inputs.store("broad")
+    _warm(inputs, "broad")
     sequences = Store(Location(root)).contents("silhouette").sequences
     one_pass = Job("", -(-sequences // 128), warm=0, shuffled_pass=True)
     trials = _contenders(inputs, "broad", job)
