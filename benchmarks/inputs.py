@@ -14,7 +14,7 @@ from benchmarks.contender import HERE, Checkout, Contender
 from ccgr_data.catalog.keys import CELLS
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
-from ccgr_data.store.manifest import MANIFEST
+from ccgr_data.store.format.manifest import MANIFEST
 from tests import servers
 
 

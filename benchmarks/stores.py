@@ -12,8 +12,8 @@ import numpy as np
 
 from ccgr_data import catalog
 from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES, unpack
-from ccgr_data.store.index import ROW, encode_index
-from ccgr_data.store.manifest import MANIFEST, Contents, Index, Manifest, Shard
+from ccgr_data.store.format.index import ROW, encode_index
+from ccgr_data.store.format.manifest import MANIFEST, Contents, Index, Manifest, Shard
 
 
 def link_tree(

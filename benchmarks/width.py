@@ -24,7 +24,7 @@ from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.ingest import ingest
 from ccgr_data.interop.opengait import DataSet
 from ccgr_data.store import Location, Store
-from ccgr_data.store.video import count_frames
+from ccgr_data.store.format.video import count_frames
 
 ALL = ["silhouette", "parsing", "pose"]
 

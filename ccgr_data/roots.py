@@ -10,8 +10,8 @@ from filelock import FileLock
 
 from ccgr_data._runtime.progress import stderr
 from ccgr_data.store import Cache, Location, Store
-from ccgr_data.store.cache import cache_home
-from ccgr_data.store.manifest import MANIFEST
+from ccgr_data.store.format.manifest import MANIFEST
+from ccgr_data.store.io.cache import cache_home
 from ccgr_data.store.urls import DEMO, Root, root_url
 
 __all__ = ["DEMO", "Root", "locate", "open_store"]

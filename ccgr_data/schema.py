@@ -15,7 +15,7 @@ import typer
 from pydantic import BaseModel
 
 from ccgr_data.catalog import TABLES, Person
-from ccgr_data.store.manifest import Manifest
+from ccgr_data.store.format.manifest import Manifest
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 

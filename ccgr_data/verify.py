@@ -22,10 +22,10 @@ from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store import Store
 from ccgr_data.store.audit import Audit, Fault, audit_shard, prepare_worker
+from ccgr_data.store.format.index import Rows, rows_of
+from ccgr_data.store.format.manifest import Contents, Gap
 from ccgr_data.store.frame_shapes import format_shape
-from ccgr_data.store.index import Rows, rows_of
-from ccgr_data.store.location import ForbiddenError
-from ccgr_data.store.manifest import Contents, Gap
+from ccgr_data.store.io.location import ForbiddenError
 
 _MOST_WORKERS = 61  # that a process pool takes on Windows
 

@@ -9,7 +9,8 @@ from hypothesis import settings
 
 from ccgr_data.cli import main
 from ccgr_data.ingest import ingest
-from ccgr_data.store import Location, remote
+from ccgr_data.store import Location
+from ccgr_data.store.io import remote
 from tests import servers, trees
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -33,7 +33,7 @@ def command(
     Filters narrow the test set. Under torchrun, the ranks share the work.
     """
     from ccgr_data.training import Settings, embed
-    from ccgr_data.training.collective import say
+    from ccgr_data.training.distributed import say
 
     settings = Settings(device=device, precision=precision, threads=threads)
     count = embed(

@@ -55,7 +55,7 @@ def command(
     from ccgr_data._runtime.ranks import joined
     from ccgr_data.errors import UsageError
     from ccgr_data.ingest import IncompleteIngestError, ingest
-    from ccgr_data.ingest.faults import describe_faults
+    from ccgr_data.ingest.source.faults import describe_faults
 
     if not (sources or demographics or partition or mini is not None):
         raise UsageError(

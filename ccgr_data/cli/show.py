@@ -77,7 +77,7 @@ def command(
 def _is_run(source: str) -> bool:
     """By name, since importing the evaluation package would load torch for a store too."""
     from ccgr_data._runtime.files import user_path
-    from ccgr_data.store.manifest import MANIFEST
+    from ccgr_data.store.format.manifest import MANIFEST
 
     folder = user_path(source)
     if "://" in source or (folder / MANIFEST).exists():

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, JsonValue
 
 from ccgr_data.catalog.names import Record
-from ccgr_data.store.location import without_secrets
+from ccgr_data.store.io.location import without_secrets
 
 
 class Provenance(Record):

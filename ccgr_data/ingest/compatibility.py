@@ -8,9 +8,9 @@ from ccgr_data.catalog.keys import Codes
 from ccgr_data.catalog.subjects import LAST_TRAIN_SUBJECT, split_of
 from ccgr_data.errors import UsageError
 from ccgr_data.store import Store
-from ccgr_data.store.codecs import DEFAULT_CODEC
 from ccgr_data.store.edition import is_surely_mini, walks_of
-from ccgr_data.store.manifest import Origin
+from ccgr_data.store.format.codecs import DEFAULT_CODEC
+from ccgr_data.store.format.manifest import Origin
 from ccgr_data.store.partition import Partition
 
 EDITIONS = {True: "CCGR-Mini", False: "the full set"}

@@ -12,7 +12,7 @@ from ccgr_data import catalog
 from ccgr_data.catalog.keys import CELLS, code_of, pack
 from ccgr_data.catalog.subjects import LAST_SUBJECT, subject_id
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest import layout
+from ccgr_data.ingest.source import paths as layout
 
 PACKED = "is still packed. Unpack it, or name it as a source if it is a zip or a plain tar"
 _UNFINISHED = "is compressed or not fully downloaded"

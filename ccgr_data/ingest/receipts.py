@@ -15,11 +15,11 @@ from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.names import Record
 from ccgr_data.modalities.base import Shape
 from ccgr_data.store import Location
-from ccgr_data.store.codecs import DEFAULT_CODEC
-from ccgr_data.store.index import ROW, Rows
-from ccgr_data.store.limits import MAX_METADATA_BYTES
-from ccgr_data.store.manifest import Shard
-from ccgr_data.store.reader import Reader
+from ccgr_data.store.format.codecs import DEFAULT_CODEC
+from ccgr_data.store.format.index import ROW, Rows
+from ccgr_data.store.format.limits import MAX_METADATA_BYTES
+from ccgr_data.store.format.manifest import Shard
+from ccgr_data.store.io.reader import Reader
 
 JOURNAL = ".ingest"
 

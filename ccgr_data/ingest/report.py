@@ -6,7 +6,7 @@ from rich.filesize import decimal
 
 from ccgr_data.errors import DataError
 from ccgr_data.ingest.compatibility import EDITIONS
-from ccgr_data.store.manifest import Gap
+from ccgr_data.store.format.manifest import Gap
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import Rank, gather
 from ccgr_data.catalog.keys import Codes
-from ccgr_data.ingest.listing import Folder, Listing
-from ccgr_data.store.manifest import Gap
+from ccgr_data.ingest.source.listing import Folder, Listing
+from ccgr_data.store.format.manifest import Gap
 
 T = TypeVar("T")
 

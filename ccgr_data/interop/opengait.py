@@ -21,12 +21,12 @@ from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
 from ccgr_data.ingest.receipts import JOURNAL
 from ccgr_data.interop.opengait_config import read_config
-from ccgr_data.loading.subset import Subset
+from ccgr_data.loading.rows import Subset
 from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array
 from ccgr_data.roots import Root, open_store
-from ccgr_data.store.codec import is_video
-from ccgr_data.store.manifest import MANIFEST
+from ccgr_data.store.format.manifest import MANIFEST
+from ccgr_data.store.format.members import is_video
 from ccgr_data.store.partition import read_partition
 from ccgr_data.store.urls import local_path, root_url
 

@@ -17,20 +17,20 @@ from ccgr_data.catalog.names import choose, unknown
 from ccgr_data.catalog.selection import Selection, as_list
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number
-from ccgr_data.loading.batches import Batches, BatchMaker, IdentityBatches
-from ccgr_data.loading.collation import Sample
+from ccgr_data.loading.clips import Frames
+from ccgr_data.loading.collate import Sample
 from ccgr_data.loading.decoder import Decoder
-from ccgr_data.loading.frames import Frames
 from ccgr_data.loading.indexed import Indexed
 from ccgr_data.loading.passes import Passes
-from ccgr_data.loading.resumable import Resumable, Steps
+from ccgr_data.loading.resume import Resumable, Steps
+from ccgr_data.loading.rows import Subset
 from ccgr_data.loading.samples import Samples, sample_steps
 from ccgr_data.loading.sampling import Sampling, Settings, given_rank
-from ccgr_data.loading.subset import Subset
+from ccgr_data.loading.streams import Batches, BatchMaker, IdentityBatches
 from ccgr_data.modalities import modality_named
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store.download import download
-from ccgr_data.store.limits import MAX_FRAMES
+from ccgr_data.store.format.limits import MAX_FRAMES
 from ccgr_data.viewing.sheet import draw_rows
 
 if TYPE_CHECKING:

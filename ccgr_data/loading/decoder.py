@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from ccgr_data.catalog.hashing import Hashes
-from ccgr_data.loading.collation import Batch, Sample, collate
+from ccgr_data.loading.clips import Frames, same_moments
+from ccgr_data.loading.collate import Batch, Sample, collate
 from ccgr_data.loading.delivery import Delivery
-from ccgr_data.loading.frames import Frames, same_moments
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.padding import padded
-from ccgr_data.loading.subset import Members, Subset
+from ccgr_data.loading.rows import Members, Subset
 from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array
-from ccgr_data.store.index import Rows
+from ccgr_data.store.format.index import Rows
 from ccgr_data.store.packed import Packed
 
 

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from ccgr_data.errors import UsageError
-from ccgr_data.loading.collation import Batch
-from ccgr_data.loading.memory import Memory
+from ccgr_data.loading.buffers import Memory
+from ccgr_data.loading.collate import Batch
 from ccgr_data.modalities import MODALITIES
 
 

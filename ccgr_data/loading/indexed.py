@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 from torch.utils.data import Dataset
 
-from ccgr_data.loading.collation import Sample
+from ccgr_data.loading.collate import Sample
 from ccgr_data.loading.sampling import Sampling
 
 

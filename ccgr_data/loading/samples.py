@@ -7,7 +7,7 @@ import numpy as np
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import thread_count
 from ccgr_data.loading.passes import Passes
-from ccgr_data.loading.resumable import Resumable, Steps
+from ccgr_data.loading.resume import Resumable, Steps
 from ccgr_data.loading.sampling import Sampling, Settings, default_threads, this_worker
 from ccgr_data.modalities import MODALITIES
 

@@ -13,7 +13,7 @@ from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.callers import called_by_accelerate
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.order import Numbers, Purpose, pass_length, pass_order
-from ccgr_data.loading.subset import Subset
+from ccgr_data.loading.rows import Subset
 from ccgr_data.modalities import MODALITIES
 
 #: What decides the items of a stream, as plain values.

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import webdataset as wds
 
-from ccgr_data.loading.collation import Sample
-from ccgr_data.loading.subset import Subset
+from ccgr_data.loading.collate import Sample
+from ccgr_data.loading.rows import Subset
 
 
 class _Pipeline(wds.DataPipeline, wds.FluidInterface):  # type: ignore[misc]

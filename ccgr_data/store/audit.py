@@ -17,13 +17,13 @@ from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.modalities.base import Shape
-from ccgr_data.store.codec import decode_array, field_name, is_video
-from ccgr_data.store.codecs import Codec
-from ccgr_data.store.index import Rows
-from ccgr_data.store.location import Location
-from ccgr_data.store.manifest import Shard
-from ccgr_data.store.shards import describe
-from ccgr_data.store.video import count_frames, video_frame_shape
+from ccgr_data.store.format.codecs import Codec
+from ccgr_data.store.format.index import Rows
+from ccgr_data.store.format.manifest import Shard
+from ccgr_data.store.format.members import decode_array, field_name, is_video
+from ccgr_data.store.format.shards import describe
+from ccgr_data.store.format.video import count_frames, video_frame_shape
+from ccgr_data.store.io.location import Location
 
 
 @dataclass(frozen=True)

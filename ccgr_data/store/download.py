@@ -9,7 +9,7 @@ from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.errors import UsageError
 from ccgr_data.store.follower import Follower
-from ccgr_data.store.index import Rows, rows_of
+from ccgr_data.store.format.index import Rows, rows_of
 from ccgr_data.store.ranges import merge
 from ccgr_data.store.store import Store
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from ccgr_data.catalog.keys import Codes
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.modalities.base import Shape
-from ccgr_data.store.codec import array_shape, is_video
-from ccgr_data.store.codecs import Codec, Member
-from ccgr_data.store.video import video_frame_shape
+from ccgr_data.store.format.codecs import Codec, Member
+from ccgr_data.store.format.members import array_shape, is_video
+from ccgr_data.store.format.video import video_frame_shape
 
 
 class FrameShapes(NamedTuple):

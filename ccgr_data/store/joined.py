@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from ccgr_data.errors import DataError
 from ccgr_data.modalities.base import Array, Shape
-from ccgr_data.store.codec import header_size, read_header
-from ccgr_data.store.codecs import Codec
+from ccgr_data.store.format.codecs import Codec
+from ccgr_data.store.format.members import header_size, read_header
 from ccgr_data.store.packed import Packed
 
 #: Frame numbers.

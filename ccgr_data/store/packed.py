@@ -6,7 +6,7 @@ from typing import overload
 
 import numpy as np
 
-from ccgr_data.store.codecs import Member
+from ccgr_data.store.format.codecs import Member
 
 
 class Packed(Sequence[memoryview]):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from ccgr_data.store.manifest import File
+from ccgr_data.store.format.manifest import File
 
 # Between neighbouring members lie padding, a header, a .json and a header: under four tar blocks.
 # Any wider gap holds a sequence that was not asked for.

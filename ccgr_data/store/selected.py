@@ -7,7 +7,7 @@ import numpy as np
 
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
-from ccgr_data.store.index import Rows
+from ccgr_data.store.format.index import Rows
 from ccgr_data.store.store import Store
 
 

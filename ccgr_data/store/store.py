@@ -14,20 +14,20 @@ from ccgr_data.catalog.keys import CELLS, Codes, format_key
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array, Shape
-from ccgr_data.store.cache import Cache
-from ccgr_data.store.codec import Member, decode_array, is_video
-from ccgr_data.store.codecs import CODECS, Codec
 from ccgr_data.store.edition import looks_like_mini
+from ccgr_data.store.format.codecs import CODECS, Codec
+from ccgr_data.store.format.index import Rows, decode_frame_shapes, decode_index
+from ccgr_data.store.format.limits import MAX_METADATA_BYTES
+from ccgr_data.store.format.manifest import MANIFEST, Contents, Manifest, parse_manifest
+from ccgr_data.store.format.members import Member, decode_array, is_video
+from ccgr_data.store.format.video import decode_video
 from ccgr_data.store.frame_shapes import FrameShapes, frame_shape_of
-from ccgr_data.store.index import Rows, decode_frame_shapes, decode_index
+from ccgr_data.store.io.cache import Cache
+from ccgr_data.store.io.location import Location
+from ccgr_data.store.io.reader import Reader
 from ccgr_data.store.joined import Joined, Picks, View, groups, take
-from ccgr_data.store.limits import MAX_METADATA_BYTES
-from ccgr_data.store.location import Location
-from ccgr_data.store.manifest import MANIFEST, Contents, Manifest, parse_manifest
 from ccgr_data.store.packed import Packed
 from ccgr_data.store.ranges import Span
-from ccgr_data.store.reader import Reader
-from ccgr_data.store.video import decode_video
 
 _AT_ONCE = 16
 

@@ -10,8 +10,8 @@ import torch
 
 from ccgr_data.roots import Root, open_store
 from ccgr_data.training import Recipe, Settings, Trainer, read_log, training_data
-from ccgr_data.training.collective import on_first_rank, say
 from ccgr_data.training.data import endless, training_batches
+from ccgr_data.training.distributed import on_first_rank, say
 
 _WARM_STEPS, _TIMED_STEPS = 2, 3
 

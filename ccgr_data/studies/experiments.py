@@ -22,11 +22,11 @@ from ccgr_data.studies.comparison import compare
 from ccgr_data.studies.duration import say_duration
 from ccgr_data.studies.sheets import Line, Sheet, Value, save_sheets, show_sheets
 from ccgr_data.training import Recipe, Settings, train
-from ccgr_data.training.collective import on_first_rank, say
 from ccgr_data.training.devices import working_on
-from ccgr_data.training.lookup import Model
+from ccgr_data.training.distributed import on_first_rank, say
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.models.declaration import declaration_of
+from ccgr_data.training.models.registry import Model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,11 +7,11 @@ model = load_model("runs/mine", Mine)
 from ccgr_data.training import losses
 from ccgr_data.training.data import training_data
 from ccgr_data.training.embedding import embed, embed_model
-from ccgr_data.training.log import read_log
-from ccgr_data.training.loop import train
 from ccgr_data.training.models import Declaration, Output
-from ccgr_data.training.recipes import Recipe
+from ccgr_data.training.recipe import Recipe
+from ccgr_data.training.run.log import read_log
 from ccgr_data.training.settings import Settings
+from ccgr_data.training.train import train
 from ccgr_data.training.trained import export, load_model
 from ccgr_data.training.trainer import Trainer
 

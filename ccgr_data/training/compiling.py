@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ccgr_data.training.collective import say
+from ccgr_data.training.distributed import say
 
 
 class Compiled:

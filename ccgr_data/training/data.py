@@ -14,7 +14,7 @@ from ccgr_data.errors import DataError, UsageError
 from ccgr_data.loading import Batch, Batches, IdentityBatches
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.roots import Root
-from ccgr_data.training.recipes import Recipe
+from ccgr_data.training.recipe import Recipe
 
 Shapes = dict[str, tuple[int, ...]]
 

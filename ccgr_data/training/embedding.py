@@ -19,14 +19,14 @@ from ccgr_data.catalog.presets import DRAWS
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import Provenance, write_embeddings
 from ccgr_data.roots import Root, open_store
-from ccgr_data.training.collective import in_rank_order, on_first_rank, say
 from ccgr_data.training.devices import working_on
-from ccgr_data.training.folder import BEST, saving
+from ccgr_data.training.distributed import in_rank_order, on_first_rank, say
 from ccgr_data.training.held_out import held_out_data, provenance_of
 from ccgr_data.training.inference import embed_samples
-from ccgr_data.training.lookup import Model, name_of
 from ccgr_data.training.models.declaration import declaration_of
-from ccgr_data.training.recipes import Recipe
+from ccgr_data.training.models.registry import Model, name_of
+from ccgr_data.training.recipe import Recipe
+from ccgr_data.training.run.folder import BEST, saving
 from ccgr_data.training.settings import Settings
 from ccgr_data.training.trained import TorchFile, Trained
 

@@ -10,12 +10,12 @@ from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data._runtime.signals import StopRequest
 from ccgr_data.loading import Batches, IdentityBatches
-from ccgr_data.training.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
-from ccgr_data.training.collective import on_any_rank, on_first_rank, say
 from ccgr_data.training.data import endless
-from ccgr_data.training.folder import BEST, CHECKPOINT, SUMMARY, kept_checkpoint, saving
-from ccgr_data.training.log import Log, Meter
-from ccgr_data.training.runs import Run
+from ccgr_data.training.distributed import on_any_rank, on_first_rank, say
+from ccgr_data.training.run.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from ccgr_data.training.run.folder import BEST, CHECKPOINT, SUMMARY, kept_checkpoint, saving
+from ccgr_data.training.run.log import Log, Meter
+from ccgr_data.training.run.record import Run
 from ccgr_data.training.settings import Settings
 from ccgr_data.training.trainer import Trainer
 from ccgr_data.training.validation import Validation

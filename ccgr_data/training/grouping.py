@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ccgr_data.loading import Sample
-from ccgr_data.loading.frames import same_moments
+from ccgr_data.loading.clips import same_moments
 from ccgr_data.training.inputs import ByModality
 from ccgr_data.training.models.timeline import LENGTH_ROUNDING
 

@@ -8,8 +8,8 @@ from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import Provenance
 from ccgr_data.roots import Root
 from ccgr_data.training.data import check_shapes, frame_shapes
-from ccgr_data.training.recipes import Recipe
-from ccgr_data.training.runs import Run
+from ccgr_data.training.recipe import Recipe
+from ccgr_data.training.run.record import Run
 from ccgr_data.training.settings import Settings
 from ccgr_data.training.trained import Trained
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import Sample
-from ccgr_data.training.collective import say
+from ccgr_data.training.distributed import say
 from ccgr_data.training.grouping import Sequences, groups_of, padded, windows
 from ccgr_data.training.inputs import prepared, run_model
 from ccgr_data.training.models.declaration import declaration_of, method_of

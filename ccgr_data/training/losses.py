@@ -14,7 +14,7 @@ from ccgr_data.errors import UsageError
 
 if TYPE_CHECKING:
     from ccgr_data.training.models import Output
-    from ccgr_data.training.recipes import Recipe
+    from ccgr_data.training.recipe import Recipe
 
 
 def triplet_and_cross_entropy(

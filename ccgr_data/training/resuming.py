@@ -3,11 +3,18 @@
 from pathlib import Path
 
 from ccgr_data.errors import UsageError
-from ccgr_data.training.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
-from ccgr_data.training.collective import say
-from ccgr_data.training.folder import BEST, CHECKPOINT, EMBEDDINGS, LOG, SUMMARY, kept_checkpoint
-from ccgr_data.training.recipes import Recipe
-from ccgr_data.training.runs import Run
+from ccgr_data.training.distributed import say
+from ccgr_data.training.recipe import Recipe
+from ccgr_data.training.run.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from ccgr_data.training.run.folder import (
+    BEST,
+    CHECKPOINT,
+    EMBEDDINGS,
+    LOG,
+    SUMMARY,
+    kept_checkpoint,
+)
+from ccgr_data.training.run.record import Run
 
 
 def latest_checkpoint(folder: Path) -> Checkpoint | None:

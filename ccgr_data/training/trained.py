@@ -8,17 +8,17 @@ from torch import nn
 
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.errors import UsageError
-from ccgr_data.training import opengait
-from ccgr_data.training.checkpoints import (
+from ccgr_data.training.distributed import say
+from ccgr_data.training.models.registry import Model
+from ccgr_data.training.recipe import Recipe
+from ccgr_data.training.run import opengait
+from ccgr_data.training.run.checkpoint import (
     as_checkpoint,
     checkpoint_path,
     read_torch_file,
     save_torch_file,
 )
-from ccgr_data.training.collective import say
-from ccgr_data.training.lookup import Model
-from ccgr_data.training.recipes import Recipe
-from ccgr_data.training.runs import Run, Seen, Start
+from ccgr_data.training.run.record import Run, Seen, Start
 from ccgr_data.training.weights import build_model, check_fit, class_axes
 
 

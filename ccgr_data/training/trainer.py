@@ -12,13 +12,13 @@ from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.names import choose
 from ccgr_data.errors import UsageError
 from ccgr_data.training.augment import Draws
-from ccgr_data.training.collective import whole_batch
 from ccgr_data.training.compiling import Compiled
+from ccgr_data.training.distributed import whole_batch
 from ccgr_data.training.inputs import ByModality, as_arguments, prepared, run_model, without_padding
 from ccgr_data.training.losses import triplet_and_cross_entropy
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.models.declaration import declaration_of, method_of
-from ccgr_data.training.recipes import Recipe
+from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.settings import PRECISIONS
 from ccgr_data.training.weights import build_model
 

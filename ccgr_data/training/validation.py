@@ -18,11 +18,11 @@ from ccgr_data.catalog.subjects import split_of
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import evaluate
 from ccgr_data.roots import Root
-from ccgr_data.training.collective import share_buffers
+from ccgr_data.training.distributed import share_buffers
 from ccgr_data.training.embedding import scoring_options
 from ccgr_data.training.held_out import whole_sequences
 from ccgr_data.training.inference import embed_samples
-from ccgr_data.training.runs import Run, Subjects
+from ccgr_data.training.run.record import Run, Subjects
 from ccgr_data.training.settings import Settings
 from ccgr_data.training.trainer import Trainer
 

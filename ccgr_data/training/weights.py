@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ccgr_data.errors import UsageError
-from ccgr_data.training.lookup import Model
-from ccgr_data.training.recipes import Recipe
+from ccgr_data.training.models.registry import Model
+from ccgr_data.training.recipe import Recipe
 
 Weights = Mapping[str, Tensor]
 

@@ -14,7 +14,7 @@ from ccgr_data.catalog.keys import Codes, format_key, unpack
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.store import Store
-from ccgr_data.store.index import Rows
+from ccgr_data.store.format.index import Rows
 from ccgr_data.store.selected import select_rows
 from ccgr_data.viewing.canvas import GAP, LINE, check_size, new_page, text_width, write
 from ccgr_data.viewing.layers import column_of

@@ -16,8 +16,8 @@ from ccgr_data.catalog.subjects import LAST_SUBJECT, split_of
 from ccgr_data.errors import CCGRError
 from ccgr_data.modalities import COMPANIONS
 from ccgr_data.store import Store
+from ccgr_data.store.format.index import Rows
 from ccgr_data.store.frame_shapes import format_shape
-from ccgr_data.store.index import Rows
 
 _AGES = (*(group.name for group in AGE_GROUPS), "unknown")
 _GENDERS = ("female", "male", "unknown")

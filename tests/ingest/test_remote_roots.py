@@ -10,7 +10,7 @@ import pytest
 
 from ccgr_data import CCGR, DataError, UsageError
 from ccgr_data.ingest import ingest, lease
-from ccgr_data.ingest.lock import locked
+from ccgr_data.ingest.write.lock import locked
 from ccgr_data.store import Location, Store
 from ccgr_data.store.urls import local_path
 from ccgr_data.verify import verify

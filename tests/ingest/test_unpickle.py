@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from ccgr_data import DataError
-from ccgr_data.ingest.convert import convert
-from ccgr_data.ingest.unpickle import load_array
-from ccgr_data.store.codecs import CODECS
+from ccgr_data.ingest.source.convert import convert
+from ccgr_data.ingest.source.unpickle import load_array
+from ccgr_data.store.format.codecs import CODECS
 from tests.fuzzing import mutations
 
 FRAMES = np.arange(3 * 4 * 5, dtype=np.uint8).reshape(3, 4, 5)

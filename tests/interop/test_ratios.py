@@ -13,7 +13,7 @@ from ccgr_data.ingest import ingest
 from ccgr_data.interop.opengait import DataSet
 from ccgr_data.modalities import COMPANIONS
 from ccgr_data.roots import open_store
-from ccgr_data.store import video
+from ccgr_data.store.format import video
 from ccgr_data.verify import verify
 from ccgr_data.viewing.summary import summarize
 from tests import processes, trees

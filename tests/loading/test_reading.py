@@ -19,10 +19,11 @@ from ccgr_data import CCGR, DataError
 from ccgr_data._runtime import linux
 from ccgr_data.catalog.keys import parse_key
 from ccgr_data.ingest import ingest
-from ccgr_data.store import Location, Store, disk, joined
-from ccgr_data.store.codec import encode_array
-from ccgr_data.store.codecs import CODECS
-from ccgr_data.store.index import ROW
+from ccgr_data.store import Location, Store, joined
+from ccgr_data.store.format.codecs import CODECS
+from ccgr_data.store.format.index import ROW
+from ccgr_data.store.format.members import encode_array
+from ccgr_data.store.io import local as disk
 from ccgr_data.store.packed import Packed
 from tests import servers, trees
 from tests.loading.checks import digests, take

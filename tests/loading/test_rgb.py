@@ -8,7 +8,8 @@ import pytest
 
 from ccgr_data import CCGR, DataError, Frames, UsageError
 from ccgr_data.ingest import ingest
-from ccgr_data.store import Location, video
+from ccgr_data.store import Location
+from ccgr_data.store.format import video
 from ccgr_data.verify import verify
 from tests import trees
 

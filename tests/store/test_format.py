@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 from ccgr_data import CCGR, DataError
 from ccgr_data.store import Location, Store
-from ccgr_data.store.codec import decode_array, encode_array
-from ccgr_data.store.codecs import CODECS
-from ccgr_data.store.index import decode_frame_shapes, decode_index, encode_index
-from ccgr_data.store.manifest import parse_manifest
+from ccgr_data.store.format.codecs import CODECS
+from ccgr_data.store.format.index import decode_frame_shapes, decode_index, encode_index
+from ccgr_data.store.format.manifest import parse_manifest
+from ccgr_data.store.format.members import decode_array, encode_array
 from ccgr_data.verify import verify
 from tests import processes, trees
 from tests.fuzzing import mutations

@@ -15,7 +15,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from ccgr_data import CCGR, DataError
-from ccgr_data.store import Location, Store, remote
+from ccgr_data.store import Location, Store
+from ccgr_data.store.io import remote
 from ccgr_data.verify import verify
 from tests import processes, servers, trees
 from tests.loading.checks import digests, take, threads_end

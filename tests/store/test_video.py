@@ -4,7 +4,7 @@ import multiprocessing
 import av
 import numpy as np
 
-from ccgr_data.store.video import decode_video, video_frame_shape
+from ccgr_data.store.format.video import decode_video, video_frame_shape
 
 
 def test_a_forked_child_decodes_after_its_parent_has():

@@ -8,7 +8,7 @@ import torch
 from ccgr_data import CCGR, UsageError
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.training import Settings, Trainer, embedding, load_model, read_log, train, validation
-from ccgr_data.training.checkpoints import load_checkpoint
+from ccgr_data.training.run.checkpoint import load_checkpoint
 from tests import processes
 from tests.training.helpers import TINY, make_store, tiny
 

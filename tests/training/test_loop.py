@@ -15,9 +15,9 @@ from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
 from ccgr_data.store.partition import Partition
 from ccgr_data.training import Settings, embed, load_model, read_log, train
-from ccgr_data.training.checkpoints import load_checkpoint
-from ccgr_data.training.folder import kept_checkpoint
 from ccgr_data.training.models import MODELS
+from ccgr_data.training.run.checkpoint import load_checkpoint
+from ccgr_data.training.run.folder import kept_checkpoint
 from tests import processes, servers
 from tests.training.helpers import TINY, make_store, tiny
 

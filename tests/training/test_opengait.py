@@ -12,7 +12,7 @@ import torch
 from ccgr_data import UsageError
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.training import Settings, export, load_model, train
-from ccgr_data.training.checkpoints import load_checkpoint
+from ccgr_data.training.run.checkpoint import load_checkpoint
 from tests import trees
 from tests.training.helpers import make_store, tiny
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ccgr_data import UsageError
-from ccgr_data.training.recipes import Recipe
+from ccgr_data.training.recipe import Recipe
 
 SGD = ("sgd", 0.1, 5e-4, 240_000, (100_000, 140_000, 170_000))
 MINI_SGD = ("sgd", 0.1, 5e-4, 80_000, (30_000, 55_000, 65_000))

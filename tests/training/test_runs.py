@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from ccgr_data import DataError, UsageError
 from ccgr_data.training import Settings, Trainer, load_model, read_log, train
-from ccgr_data.training.checkpoints import load_checkpoint
+from ccgr_data.training.run.checkpoint import load_checkpoint
 from tests.training.helpers import TINY, make_store, tiny
 
 # Written by releases, after a step or two on noise. Never regenerate them.

@@ -15,7 +15,7 @@ from ccgr_data.training.models.layers import PartLinear, PartNorm, check_frame, 
 from ccgr_data.training.models.timeline import Timeline
 
 if TYPE_CHECKING:
-    from ccgr_data.training.recipes import Recipe
+    from ccgr_data.training.recipe import Recipe
 
 
 def _part_conv(parts: int, inputs: int, outputs: int, window: int = 1) -> PartLinear:

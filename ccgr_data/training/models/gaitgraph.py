@@ -23,7 +23,7 @@ from ccgr_data.training.models.graph import (
 from ccgr_data.training.models.timeline import Timeline
 
 if TYPE_CHECKING:
-    from ccgr_data.training.recipes import Recipe
+    from ccgr_data.training.recipe import Recipe
 
 _STRIDES = (1, 1, 2, 1, 2, 1)
 

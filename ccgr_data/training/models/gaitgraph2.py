@@ -24,7 +24,7 @@ from ccgr_data.training.models.graph import (
 from ccgr_data.training.models.timeline import Timeline, take_frames
 
 if TYPE_CHECKING:
-    from ccgr_data.training.recipes import Recipe
+    from ccgr_data.training.recipe import Recipe
 
 _FRAMES = 60
 _BRANCH_CHANNELS = 5

@@ -12,7 +12,7 @@ from ccgr_data.training.models.layers import check_frame
 from ccgr_data.training.models.timeline import Timeline
 
 if TYPE_CHECKING:
-    from ccgr_data.training.recipes import Recipe
+    from ccgr_data.training.recipe import Recipe
 
 
 def _normalised(maps: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Reading a download: its archives, paths and files."""

@@ -1,0 +1,49 @@
+"""Naming what could not be ingested."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ccgr_data.catalog.keys import format_key
+from ccgr_data.store.format.manifest import Gap
+
+_LISTED_IN_FULL, _EXAMPLES = 20, 3
+# What differs between faults of one cause: figures, and quoted names.
+_DETAILS = re.compile(r"\d[\d,]*|'[^']*'")
+
+
+class LeftOut(NamedTuple):
+    """The files of one shard that were not stored."""
+
+    faults: list[Gap]
+    ignored: list[str]  #: the paths of a companion's files that hold something else
+
+
+def printable(name: str) -> str:
+    """A file's name may hold bytes that are no text."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def gap(name: str, cause: str, modality: str | None = None, code: int | None = None) -> Gap:
+    key = None if code is None else format_key(code)
+    return Gap(source=printable(name), cause=printable(cause), modality=modality, key=key)
+
+
+def lost(modality: str, code: int) -> Gap:
+    cause = "is lost from the store, and these sources have no good copy of it"
+    return gap(format_key(code), cause, modality, code)
+
+
+def describe_faults(faults: Sequence[Gap], *, in_full: bool = False) -> list[str]:
+    """A line for each fault or, in a long list, a few for each cause and a count of the rest."""
+    by_cause = defaultdict(list)
+    for fault in faults:
+        by_cause[_DETAILS.sub("", fault.cause)].append(f"{fault.source} {fault.cause}.")
+    shown = len(faults) if in_full or len(faults) <= _LISTED_IN_FULL else _EXAMPLES
+    lines = []
+    for alike in sorted(by_cause.values(), key=len, reverse=True):
+        lines += alike[:shown]
+        if len(alike) > shown:
+            lines.append(f"  ... and {len(alike) - shown:,} more with this cause.")
+    return lines

@@ -1,0 +1,1 @@
+"""Writing a store safely: shards, commits, repairs and the lock."""

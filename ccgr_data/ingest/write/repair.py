@@ -1,0 +1,113 @@
+"""Bringing a manifest back in step with its files, before anything is added.
+
+A run may have been killed between two manifests, an index may have been deleted, and two runs that
+no lock kept apart may have overwritten each other's shards. A whole shard describes itself, so its
+index rows can be read from it again.
+"""
+
+import hashlib
+import json
+import os
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ccgr_data.catalog.keys import CELLS, parse_key
+from ccgr_data.errors import DataError
+from ccgr_data.ingest.receipts import IndexedShard, read_receipts, receipt_path
+from ccgr_data.ingest.source.faults import lost
+from ccgr_data.ingest.write.commit import existing_store, stored_shards, unstage, write_index
+from ccgr_data.store import Location, Store
+from ccgr_data.store.format.codecs import Codec
+from ccgr_data.store.format.limits import check_limits
+from ccgr_data.store.format.manifest import MANIFEST, Contents, Gap, Shard
+from ccgr_data.store.format.shards import Encoded, write_shard
+from ccgr_data.store.frame_shapes import frame_shape_of
+
+
+def repair(location: Location) -> list[Gap]:
+    """Mend the store, if there is one. Returns the sequences that its shards no longer hold."""
+    if (store := existing_store(location)) is None:
+        return []
+    unstage(location, store.manifest)
+    store = Store(location)
+    gone: list[Gap] = []
+    modalities = {modality: _mended(store, modality, gone) for modality in store.shards}
+    if modalities != store.manifest.modalities:
+        mended = store.manifest.model_copy(update={"modalities": modalities})
+        location.write(MANIFEST, mended.to_bytes())
+    return gone
+
+
+def _mended(store: Store, modality: str, gone: list[Gap]) -> Contents:
+    location, contents = store.location, store.contents(modality)
+    listed, sizes = store.shards[modality], location.sizes(modality)
+    has_index = contents.index.path in sizes
+    # The shards that may be another run's, each with the hash that its receipt gives.
+    suspects = {
+        s: "" for s, shard in listed.items() if sizes.get(shard.path, 0) not in (0, shard.size)
+    }
+    shards: dict[int, IndexedShard] = {}
+    # A remote store in format 1 may have been written without a lock.
+    if not has_index or (store.manifest.version == 1 and not location.folder):
+        for receipt in filter(None, read_receipts(location, modality, listed)):
+            shard = listed[receipt.shard.subject]
+            if receipt.shard.sha256 == shard.sha256:
+                shards[shard.subject] = receipt.indexed()._replace(shard=shard)
+            elif shard.sha256 != receipt.replaces:
+                suspects[shard.subject] = receipt.shard.sha256
+    if has_index and not suspects:
+        return contents
+    if has_index:
+        shards = stored_shards(store, modality)
+    for subject in sorted(suspects.keys() | (listed.keys() - shards.keys())):
+        shard = listed[subject]
+        found = _read_shard(store, modality, shard) if shard.path in sizes else None
+        # Other bytes of the same size are damage, unless a receipt vouches for them.
+        vouched = (shard.sha256, suspects.get(subject))
+        if found and (found.shard.size != shard.size or found.shard.sha256 in vouched):
+            if subject in shards and found.shard != shard:
+                codes = np.setdiff1d(shards[subject].rows["code"], found.rows["code"])
+                gone += [lost(modality, code) for code in codes.tolist()]
+                location.remove(receipt_path(modality, subject))
+            shards[subject] = found
+        elif subject not in shards:
+            raise DataError(
+                f"{location}/{contents.index.path} is missing, and cannot be restored because "
+                f"{shard.path} is missing or damaged too. Ingest into a new root."
+            )
+    return write_index(location, modality, contents.codec, shards, store.manifest.version)
+
+
+def _read_shard(store: Store, modality: str, shard: Shard) -> IndexedShard | None:
+    """What the shard's file holds now. None unless it is exactly as ingest writes one."""
+    codec = store.codec(modality)
+    with store.location.local_copy(shard.path) as path, Path(os.devnull).open("wb") as nowhere:
+        try:
+            written = write_shard(nowhere, modality, codec, _sequences(path, modality, codec))
+        except (tarfile.TarError, DataError, ValueError, LookupError, TypeError):
+            return None
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    subjects = set((written.rows["code"] // CELLS).tolist())
+    if digest.hexdigest() != written.sha256 or subjects != {shard.subject}:
+        return None
+    facts = {"size": written.size, "sha256": written.sha256, "sequences": len(written.rows)}
+    return IndexedShard(shard.model_copy(update=facts), written.rows, written.frame_shapes)
+
+
+def _sequences(path: Path, modality: str, codec: Codec) -> Iterator[Encoded]:
+    with tarfile.open(path, "r:") as tar:
+        frames = 0
+        for member in tar:
+            check_limits(size=member.size)
+            data = file.read() if (file := tar.extractfile(member)) else b""
+            key, _, field = member.name.partition(".")
+            if field == "json":
+                frames = json.loads(data)["frames"]
+            else:
+                yield Encoded(parse_key(key), frames, frame_shape_of(modality, data, codec), data)

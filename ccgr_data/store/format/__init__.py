@@ -1,0 +1,1 @@
+"""What a store's files hold: the manifest, indexes, shards and members."""

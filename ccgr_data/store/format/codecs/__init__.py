@@ -1,0 +1,12 @@
+"""The ways that an array may be compressed. Each is declared in one file."""
+
+from ccgr_data.store.format.codecs.base import Codec, Member
+from ccgr_data.store.format.codecs.lz4 import LZ4
+from ccgr_data.store.format.codecs.zstd import Zstd
+
+#: Every codec by the name that manifests record.
+CODECS: dict[str, Codec] = {codec.name: codec for codec in (Zstd(), LZ4())}
+#: For a new store, and for every store in format 1.
+DEFAULT_CODEC = Zstd.name
+
+__all__ = ["CODECS", "DEFAULT_CODEC", "Codec", "Member"]

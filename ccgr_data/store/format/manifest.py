@@ -1,0 +1,139 @@
+"""manifest.json: what a store holds. It is written last, so it names only whole files."""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, JsonValue, ValidationError, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from ccgr_data.catalog.keys import CELLS, format_key, parse_key
+from ccgr_data.catalog.names import Record
+from ccgr_data.catalog.subjects import LAST_SUBJECT, Person
+from ccgr_data.errors import DataError
+from ccgr_data.modalities import MODALITIES
+from ccgr_data.store.format.codecs import CODECS, DEFAULT_CODEC
+from ccgr_data.store.format.limits import MAX_METADATA_BYTES
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 2
+
+Origin = Literal["real", "synthetic"]
+SubjectId = Annotated[int, Field(ge=1, le=LAST_SUBJECT)]
+Key = Annotated[str, AfterValidator(lambda key: format_key(parse_key(key)))]
+
+
+class File(Record):
+    """A file of the store. The pattern keeps its path inside the root."""
+
+    path: str = Field(pattern="^[a-z][0-9a-z_]{0,31}/[0-9a-z][0-9a-z.-]{0,63}$")
+    size: int = Field(ge=1, le=2**42)
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+
+
+class Shard(File):
+    """A WebDataset tar with one subject's sequences in one modality."""
+
+    subject: SubjectId
+    sequences: int = Field(ge=1, le=CELLS)
+
+
+class Index(File):
+    """A Parquet table with the byte range of each of a modality's sequences."""
+
+    size: int = Field(ge=1, le=MAX_METADATA_BYTES)
+    checksum: int = Field(ge=0, lt=2**32, description="CRC-32 of the file.")
+
+
+class Contents(Record):
+    """One modality's files."""
+
+    codec: str = Field(default=DEFAULT_CODEC, description="How its arrays are compressed.")
+    index: Index
+    shards: tuple[Shard, ...] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _one_shard_a_subject(self) -> "Contents":
+        subjects = [shard.subject for shard in self.shards]
+        if subjects != sorted(set(subjects)):
+            raise ValueError("shards must be in subject order, one for each subject")
+        return self
+
+    @property
+    def sequences(self) -> int:
+        return sum(shard.sequences for shard in self.shards)
+
+
+class Gap(Record):
+    """A source file or folder that could not be ingested."""
+
+    source: str = Field(description="Its path inside the source.")
+    cause: str
+    modality: str | None = None
+    key: Key | None = None
+
+
+class Manifest(Record):
+    """The table of contents of a store."""
+
+    format: Literal["ccgr-data"] = "ccgr-data"
+    version: Literal[1, 2] = 2
+    origin: Origin
+    mini: bool | None = Field(
+        default=None, description="Whether it is CCGR-Mini. Null while its keys could be of either."
+    )
+    modalities: dict[str, Contents] = Field(min_length=1)
+    people: dict[SubjectId, Person] = Field(default={}, description="The user's subject table.")
+    gallery: tuple[Key, ...] = Field(default=(), description="CCGR-Mini's gallery keys.")
+    gaps: tuple[Gap, ...] = Field(default=(), description="What --skip-bad accepted.")
+    #: The entries of `modalities` whose name or codec this release does not know, as they were.
+    unknown: SkipJsonSchema[dict[str, JsonValue]] = Field(default={}, exclude=True)
+
+    def to_bytes(self) -> bytes:
+        document = self.model_dump(mode="json")
+        if self.version == 1:
+            del document["mini"]
+            for contents in document["modalities"].values():
+                del contents["codec"]
+        document["modalities"] |= self.unknown
+        data = json.dumps(document, indent=1).encode()
+        if len(data) > MAX_METADATA_BYTES:
+            raise DataError(f"{len(self.gaps):,} gaps are too many to record. Mend the source.")
+        return data
+
+
+def parse_manifest(data: bytes, where: str) -> Manifest:
+    if len(data) > MAX_METADATA_BYTES:
+        raise DataError(f"{where} is larger than the limit of {MAX_METADATA_BYTES:,} bytes.")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{where} is not valid JSON: {error}.") from None
+    if not isinstance(document, dict) or document.get("format") != "ccgr-data":
+        raise DataError(f"{where} is not the manifest of a ccgr-data store.")
+    version = document.get("version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise DataError(
+            f"{where} is in format version {version}, and this release reads up to version "
+            f"{FORMAT_VERSION}. Upgrade ccgr-data."
+        )
+    if isinstance(entries := document.get("modalities"), dict):
+        known = {name: entry for name, entry in entries.items() if _is_known(name, entry)}
+        unknown = {name: entry for name, entry in entries.items() if name not in known}
+        if unknown and not known:
+            raise DataError(
+                f"{where} lists only modalities or codecs that this release does not know: "
+                f"{', '.join(unknown)}. Upgrade ccgr-data."
+            )
+        document |= {"modalities": known, "unknown": unknown}
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise DataError(f"{where} is damaged at {field}: {first['msg']}.") from None
+
+
+def _is_known(modality: str, entry: JsonValue) -> bool:
+    """A damaged entry counts as known, so that its damage is reported."""
+    codec = entry.get("codec") if isinstance(entry, dict) else None
+    return modality in MODALITIES and (not isinstance(codec, str) or codec in CODECS)

@@ -1,0 +1,1 @@
+"""Reading a store's bytes from a disk or a remote filesystem."""
