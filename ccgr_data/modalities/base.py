@@ -1,7 +1,7 @@
 """What a modality declares. Ingest, loading and drawing ask this, and never test for a name."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,15 @@ from PIL import Image
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+RGBFit = Literal["stretch", "frame", "person"]
+
+
+class Fit(NamedTuple):
+    """How RGB frames are resized: `rgb_size` and `rgb_fit`."""
+
+    height: int
+    width: int
+    mode: RGBFit = "stretch"
 
 
 class Modality(ABC):
@@ -27,6 +36,8 @@ class Modality(ABC):
     may_be_video = False
     #: The first version of the store format that has it.
     since_format = 1
+    #: Whether it has `draw`.
+    can_draw = True
 
     @abstractmethod
     def accepts(self, frame: Shape, dtype: np.dtype[Any]) -> bool:
@@ -44,13 +55,13 @@ class Modality(ABC):
         """A view of the clip as `crop=True` cuts it."""
         return clip
 
-    def resize(self, clip: Array, size: tuple[int, int]) -> Array:
-        """The clip as `rgb_size` makes it."""
+    def resize(self, clip: Array, fit: Fit) -> Array:
+        """The clip as `rgb_size` and `rgb_fit` make it."""
         return clip
 
-    @abstractmethod
     def draw(self, frame: Array, size: int) -> Image.Image:
         """One stored frame, fitted into a black RGB square with sides of `size` pixels."""
+        raise NotImplementedError(f"{self.name} is not a picture")
 
 
 class Companion(Modality):

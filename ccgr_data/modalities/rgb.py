@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ccgr_data.modalities.base import Array, Shape
+from ccgr_data.modalities.base import Array, Fit, Shape
 from ccgr_data.modalities.images import Images, in_square
 
 _CONTENT = [0] * 16 + [255] * 240  # grey above 15; video compression leaves padding not quite black
@@ -26,8 +26,9 @@ class RGB(Images):
     def accepts(self, frame: Shape, dtype: np.dtype[Any]) -> bool:
         return len(frame) == 3 and frame[0] == 3 and dtype == np.uint8
 
-    def resize(self, clip: Array, size: tuple[int, int]) -> Array:
+    def resize(self, clip: Array, fit: Fit) -> Array:
         """Cut each frame to its content, and resize that to `size`: (height, width)."""
+        size = fit[:2]
         resized = np.empty((len(clip), 3, *size), np.uint8)
         for frame, out in zip(clip, resized, strict=True):
             fitted = content_of(frame).resize(size[::-1], Image.Resampling.BILINEAR)

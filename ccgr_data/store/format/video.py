@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ccgr_data._runtime.extras import require
 from ccgr_data.errors import DataError
-from ccgr_data.modalities.base import Shape
+from ccgr_data.modalities import COMPANIONS, MODALITIES
+from ccgr_data.modalities.base import Array, Fit, Shape
 from ccgr_data.store.format.limits import MAX_BYTES, check_limits
 from ccgr_data.store.format.members import Member, is_video
 
@@ -34,7 +35,29 @@ def video_frame_shape(member: Member) -> Shape:
     raise DataError("holds zero frames")
 
 
-def decode_video(member: Member, picks: Sequence[int]) -> NDArray[np.uint8]:
+def decode_video(
+    member: Member,
+    picks: Sequence[int],
+    fit: Fit | None = None,
+    *,
+    out: Array | None = None,
+    ratios: Array | None = None,
+) -> Array:
+    """The picked frames as uint8 (T, 3, H, W), fitted. They are written into `out` if it is given.
+
+    `ratios`, an int64 (T, 2), is filled with the height and width of each frame's content.
+    """
+    clip = _decode(member, picks)
+    if ratios is not None:
+        ratios[:] = COMPANIONS["ratios"].measure(clip)
+    clip = MODALITIES["rgb"].resize(clip, fit) if fit else clip
+    if out is None:
+        return clip
+    out[:] = clip
+    return out
+
+
+def _decode(member: Member, picks: Sequence[int]) -> NDArray[np.uint8]:
     """The picked frames as (T, 3, H, W). Decoding stops at the last of them."""
     places = defaultdict(list)
     for place, number in enumerate(picks):
