@@ -79,6 +79,7 @@ def command(
         flatten=flatten,
         precision=precision,
         device=device,
+        distributed=True,
         people=open_store(root).manifest.people if root else None,
         probes=filters.pop("keys", None),
         **filters,

@@ -1,17 +1,21 @@
-"""Scoring embeddings by the paper's protocols.
+"""Scoring embeddings by CCGR's protocols, and by those of other datasets.
 
 report = evaluate(embeddings, keys, protocol="hard")
 load_embeddings("runs/mine").evaluate().show()
 """
 
-from ccgr_data.evaluation.embeddings import Embeddings, load_embeddings
-from ccgr_data.evaluation.labelled import retrieval_scores
-from ccgr_data.evaluation.protocols import evaluate
-from ccgr_data.evaluation.provenance import Provenance
-from ccgr_data.evaluation.report import GridReport, Report, RetrievalReport
-from ccgr_data.evaluation.saved import load_report
-from ccgr_data.evaluation.scores import Group, RetrievalScores
-from ccgr_data.evaluation.writing import save_embeddings, write_embeddings
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ccgr_data.evaluation.embeddings import Embeddings, load_embeddings, score_run
+    from ccgr_data.evaluation.labelled import retrieval_scores
+    from ccgr_data.evaluation.provenance import Provenance
+    from ccgr_data.evaluation.report.report import GridReport, Report, RetrievalReport
+    from ccgr_data.evaluation.saved import load_report
+    from ccgr_data.evaluation.scores import Group, RetrievalScores
+    from ccgr_data.evaluation.scoring import check_scorable, evaluate
+    from ccgr_data.evaluation.writing import save_embeddings, write_embeddings
 
 __all__ = [
     "Embeddings",
@@ -21,10 +25,36 @@ __all__ = [
     "Report",
     "RetrievalReport",
     "RetrievalScores",
+    "check_scorable",
     "evaluate",
     "load_embeddings",
     "load_report",
     "retrieval_scores",
     "save_embeddings",
+    "score_run",
     "write_embeddings",
 ]
+
+# Those that need no torch come first. None is named `evaluate`, which would hide the function.
+_MODULES = (
+    "provenance",
+    "scores",
+    "report.report",
+    "saved",
+    "scoring",
+    "labelled",
+    "embeddings",
+    "writing",
+)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that reading a saved report never waits for torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    modules = (import_module(f"{__name__}.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

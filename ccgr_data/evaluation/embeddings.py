@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
+from ccgr_data._runtime.devices import Device
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.catalog import Person
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.evaluation.inputs import as_texts
 from ccgr_data.evaluation.npz import map_member
-from ccgr_data.evaluation.protocols import evaluate
 from ccgr_data.evaluation.provenance import Provenance
-from ccgr_data.evaluation.report import GridReport, RetrievalReport
+from ccgr_data.evaluation.report.report import GridReport, RetrievalReport
+from ccgr_data.evaluation.scoring import evaluate
 
 FORMAT_VERSION = 2
 #: The embeddings in a run's folder.
@@ -81,6 +82,13 @@ def load_embeddings(path: AnyPath) -> Embeddings:
         raise DataError(
             f"{path} is not a whole .npz file or a folder of 1.npy to 4.npy: {error}."
         ) from None
+
+
+def score_run(folder: AnyPath, device: Device = None) -> GridReport | RetrievalReport:
+    """A run's own scores: the saved ones if they are current, or else new ones, which it saves."""
+    report = load_embeddings(folder).evaluate(device=device)
+    report.save(folder)
+    return report
 
 
 def _load_folder(folder: Path) -> Embeddings:

@@ -18,7 +18,7 @@ from ccgr_data.evaluation.grid import NM1
 from ccgr_data.evaluation.inputs import sequence_codes
 from ccgr_data.evaluation.labelled import retrieval_scores
 from ccgr_data.evaluation.probes import LABELS, codes_of
-from ccgr_data.evaluation.report import Report
+from ccgr_data.evaluation.report.report import Report
 
 
 class Failure(NamedTuple):

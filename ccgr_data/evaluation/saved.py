@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.evaluation.report import GridReport, RetrievalReport
+from ccgr_data.evaluation.report.report import GridReport, RetrievalReport
 from ccgr_data.evaluation.saving import PROBES, REPORT_KEY, SCORES
 
 

@@ -16,7 +16,7 @@ from ccgr_data.evaluation import pictures
 from ccgr_data.evaluation.scores import RetrievalScores
 
 if TYPE_CHECKING:
-    from ccgr_data.evaluation.report import Report
+    from ccgr_data.evaluation.report.report import Report
 
 SCORES, PROBES = "scores.json", "probes.parquet"
 #: The key in the metadata of PROBES that holds the rest of the report, so one file has it all.

@@ -19,11 +19,11 @@ from ccgr_data.errors import UsageError
 from ccgr_data.evaluation.averages import grid_averages
 from ccgr_data.evaluation.distances import full_precision
 from ccgr_data.evaluation.grid import Grid
-from ccgr_data.evaluation.inputs import METRICS, Gallery
+from ccgr_data.evaluation.inputs import METRICS, Gallery, as_texts
 from ccgr_data.evaluation.points import Points, as_array, device_for
 from ccgr_data.evaluation.probes import key_column, probe_table
 from ccgr_data.evaluation.provenance import Provenance
-from ccgr_data.evaluation.report import GridReport, RetrievalReport
+from ccgr_data.evaluation.report.report import GridReport, RetrievalReport
 from ccgr_data.evaluation.retrieval import Entries, rank_gallery, result_columns
 from ccgr_data.evaluation.scores import by_condition, by_person, headline_fields, retrieval_fields
 from ccgr_data.evaluation.task import Task
@@ -53,7 +53,7 @@ def evaluate(
     precision: str | None = None,
     device: Device = None,
     synthetic: bool = False,
-    distributed: bool = True,
+    distributed: bool = False,
     provenance: Provenance | None = None,
     people: Mapping[int, Person] | None = None,
     probes: Iterable[str] | None = None,
@@ -112,6 +112,20 @@ def evaluate(
         if task.protocol == "retrieval":
             return RetrievalReport.model_validate(facts | _score_retrieval(task, points, team))
         return GridReport.model_validate(facts | _score_grid(task, points, precision, team))
+
+
+def check_scorable(
+    keys: Iterable[str],
+    protocol: str | None = None,
+    *,
+    gallery: Gallery | None = None,
+    one_probe: bool = False,
+) -> None:
+    """Raise the `UsageError` that `evaluate` would raise for these keys, before embedding them."""
+    texts = as_texts(keys)
+    task = Task(texts, len(texts), protocol, gallery, one_probe, Selection(), {})
+    if task.protocol != "retrieval":
+        Grid(task.codes, task.is_probe, 1, easy=task.protocol == "easy")
 
 
 def _score_grid(

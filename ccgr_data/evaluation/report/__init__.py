@@ -1,0 +1,1 @@
+"""What scoring gives: figures, tables, plots and files. Only `failures` needs torch."""
