@@ -1,21 +1,29 @@
 """manifest.json: what a store holds. It is written last, so it names only whole files."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
-from pydantic import AfterValidator, Field, JsonValue, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
 
 from ccgr_data.catalog.keys import CELLS, format_key, parse_key
 from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.subjects import LAST_SUBJECT, Person
 from ccgr_data.errors import DataError
-from ccgr_data.modalities import MODALITIES
-from ccgr_data.store.format.codecs import CODECS, DEFAULT_CODEC
+from ccgr_data.modalities import MODALITIES, check_derived_name
+from ccgr_data.modalities.derived import Description
+from ccgr_data.store.format.codecs import CODECS
 from ccgr_data.store.format.limits import MAX_METADATA_BYTES
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION: Final = 3
 
 Origin = Literal["real", "synthetic"]
 SubjectId = Annotated[int, Field(ge=1, le=LAST_SUBJECT)]
@@ -47,7 +55,9 @@ class Index(File):
 class Contents(Record):
     """One modality's files."""
 
-    codec: str = Field(default=DEFAULT_CODEC, description="How its arrays are compressed.")
+    # Format 1 names no codec.
+    codec: str = Field(default="zstd", description="How its arrays are compressed.")
+    derived: Description | None = Field(default=None, description="Null for a built-in modality.")
     index: Index
     shards: tuple[Shard, ...] = Field(min_length=1)
 
@@ -76,7 +86,7 @@ class Manifest(Record):
     """The table of contents of a store."""
 
     format: Literal["ccgr-data"] = "ccgr-data"
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = FORMAT_VERSION
     origin: Origin
     mini: bool | None = Field(
         default=None, description="Whether it is CCGR-Mini. Null while its keys could be of either."
@@ -88,12 +98,16 @@ class Manifest(Record):
     #: The entries of `modalities` whose name or codec this release does not know, as they were.
     unknown: SkipJsonSchema[dict[str, JsonValue]] = Field(default={}, exclude=True)
 
+    @field_validator("modalities")
+    @classmethod
+    def _check_names(cls, modalities: dict[str, Contents]) -> dict[str, Contents]:
+        for name, contents in modalities.items():
+            if contents.derived:
+                check_derived_name(name)
+        return modalities
+
     def to_bytes(self) -> bytes:
         document = self.model_dump(mode="json")
-        if self.version == 1:
-            del document["mini"]
-            for contents in document["modalities"].values():
-                del contents["codec"]
         document["modalities"] |= self.unknown
         data = json.dumps(document, indent=1).encode()
         if len(data) > MAX_METADATA_BYTES:
@@ -135,5 +149,7 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
 
 def _is_known(modality: str, entry: JsonValue) -> bool:
     """A damaged entry counts as known, so that its damage is reported."""
-    codec = entry.get("codec") if isinstance(entry, dict) else None
-    return modality in MODALITIES and (not isinstance(codec, str) or codec in CODECS)
+    fields = entry if isinstance(entry, dict) else {}
+    if isinstance(codec := fields.get("codec"), str) and codec not in CODECS:
+        return False
+    return modality in MODALITIES or fields.get("derived") is not None
