@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, walks_of
-from ccgr_data.catalog.keys import Codes, format_key, parse_key, unpack
+from ccgr_data.catalog.keys import Codes, format_keys, parse_keys, unpack
 from ccgr_data.catalog.names import Record, choose, unknown
 from ccgr_data.catalog.presets import DRAWS, preset_mask, preset_name
 from ccgr_data.catalog.subjects import (
@@ -49,7 +50,7 @@ def as_list(value: object) -> list[Any]:
 
 
 class _Parsers:
-    """For each of FILTERS, the canonical values that one typed value stands for."""
+    """For each of FILTERS but `keys`, the canonical values that one typed value stands for."""
 
     def preset(self, given: object) -> list[str]:
         return [preset_name(given)]
@@ -104,9 +105,6 @@ class _Parsers:
             raise UsageError(f"Unknown angle {given!r}. Choose from: {angles}.")
         return [_ANGLES[str(given)]]
 
-    def keys(self, given: object) -> list[str]:
-        return [format_key(parse_key(str(given)))]
-
 
 class Selection:
     """Filters combined with AND, checked and put in canonical form.
@@ -120,13 +118,24 @@ class Selection:
     def __init__(self, **given: object) -> None:
         for name in given.keys() - FILTERS.keys():
             raise unknown("filter", name, FILTERS)
-        self._given = {name: given[name] for name in FILTERS if given.get(name) is not None}
-        self.filters: dict[str, list[Any]] = {
-            name: _parse(name, value) for name, value in self._given.items()
+        given = {name: given[name] for name in FILTERS if given.get(name) is not None}
+        self._described = {name: _describe(name, value) for name, value in given.items()}
+        #: Each filter's canonical values. Keys, which may be a million, are an array of codes.
+        self.values: dict[str, Any] = {
+            name: _key_codes(value) if name == "keys" else _parse(name, value)
+            for name, value in given.items()
+        }
+
+    @property
+    def filters(self) -> dict[str, list[Any]]:
+        """Each filter's canonical values as a plain list, which `Selection` takes back."""
+        return {
+            name: format_keys(values).sort().to_pylist() if name == "keys" else list(values)
+            for name, values in self.values.items()
         }
 
     def __str__(self) -> str:
-        return ", ".join(map(self._describe, self.filters))
+        return ", ".join(self._described.values())
 
     def mask(
         self, codes: Codes, people: Mapping[int, Person], stored: Callable[[], Codes]
@@ -135,12 +144,12 @@ class Selection:
         subjects, walks, views = unpack(codes)
         keep = np.ones(len(codes), np.bool_)
         applied: list[str] = []
-        for name, values in self.filters.items():
+        for name, values in self.values.items():
             before = np.count_nonzero(keep)
             if name == "preset":
                 keep &= preset_mask(values[0], codes, stored() if values[0] in DRAWS else codes)
             elif name == "keys":
-                keep &= np.isin(codes, list(map(parse_key, values)))
+                keep &= np.isin(codes, values, kind="table")
             elif name in ("covariates", "containing", "excluding"):
                 keep &= np.array(_walks_passing(name, set(values)))[walks]
             elif name in ("views", "layers", "angles"):
@@ -151,15 +160,24 @@ class Selection:
             if not keep.any():
                 after = f"left by {', '.join(applied)}" if applied else "in the store"
                 raise UsageError(
-                    f"The selection is empty: {self._describe(name)} "
+                    f"The selection is empty: {self._described[name]} "
                     f"matches none of the {before:,} sequences {after}."
                 )
-            applied.append(self._describe(name))
+            applied.append(self._described[name])
         return keep
 
-    def _describe(self, name: str) -> str:
-        text = repr(self._given[name])
-        return f"{name}={text if len(text) <= 80 else text[:76] + ' ...'}"
+
+def _describe(name: str, given: object) -> str:
+    if isinstance(given, pa.Array | pa.ChunkedArray | list):
+        given = as_list(given[:40])  # more would not be shown
+    text = repr(given)
+    return f"{name}={text if len(text) <= 80 else text[:76] + ' ...'}"
+
+
+def _key_codes(given: object) -> Codes:
+    is_column = isinstance(given, pa.Array | pa.ChunkedArray)
+    codes = parse_keys(given if is_column else list(map(str, as_list(given))))
+    return np.flatnonzero(np.bincount(codes)).astype(np.int32)  # np.unique, without a sort
 
 
 def _parse(name: str, given: object) -> list[Any]:

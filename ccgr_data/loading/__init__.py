@@ -5,16 +5,25 @@ from ccgr_data.loading.clips import Frames
 from ccgr_data.loading.collate import Batch, Sample, collate
 from ccgr_data.loading.dataset import CCGR
 from ccgr_data.loading.indexed import Indexed
-from ccgr_data.loading.streams import Batches, IdentityBatches
+from ccgr_data.loading.streams import (
+    Batches,
+    EndlessBatches,
+    IdentityBatches,
+    SampledBatches,
+    Sampler,
+)
 
 __all__ = [
     "CCGR",
     "Batch",
     "Batches",
+    "EndlessBatches",
     "Frames",
     "IdentityBatches",
     "Indexed",
     "Sample",
+    "SampledBatches",
+    "Sampler",
     "collate",
     "transforms",
 ]

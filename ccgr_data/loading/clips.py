@@ -62,5 +62,10 @@ class Frames:
 
 
 def same_moments(picks: Numbers, length: Numbers | int, shortest: Numbers | int) -> Numbers:
-    """Frame numbers among `shortest` frames, as those at the same fractions of `length`."""
+    """Frame numbers in a sequence of `shortest` frames, as the same moments in one of `length`.
+
+        longer[same_moments(np.arange(len(shorter)), len(longer), len(shorter))]
+
+    This is how `unequal="resample"` matches modalities that differ in length.
+    """
     return (2 * picks + 1) * length // (2 * shortest)

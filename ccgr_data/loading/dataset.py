@@ -12,6 +12,7 @@ from PIL.Image import Image
 
 from ccgr_data._runtime.devices import Device
 from ccgr_data._runtime.filters import FILTERS, Filters, Names
+from ccgr_data.catalog import Person
 from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.names import choose, unknown
 from ccgr_data.catalog.selection import Selection, as_list
@@ -23,11 +24,19 @@ from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.indexed import Indexed
 from ccgr_data.loading.passes import Passes
 from ccgr_data.loading.resume import Resumable, Steps
-from ccgr_data.loading.rows import Subset
-from ccgr_data.loading.samples import Samples, sample_steps
+from ccgr_data.loading.rows import ShapeCount, Subset
 from ccgr_data.loading.sampling import Sampling, Settings, given_rank
-from ccgr_data.loading.streams import Batches, BatchMaker, IdentityBatches
-from ccgr_data.modalities import modality_named
+from ccgr_data.loading.streams import (
+    Batches,
+    BatchMaker,
+    IdentityBatches,
+    SampledBatches,
+    Sampler,
+    Samples,
+    sample_steps,
+)
+from ccgr_data.modalities import Modality, modality_named
+from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store.download import download
 from ccgr_data.store.format.limits import MAX_FRAMES
@@ -83,7 +92,7 @@ class CCGR(Resumable):
             subset.refuse_unequal('Pass unequal="skip" or unequal="resample".')
         decoder = Decoder(subset, clips, crop, size, transform)
         super().__init__(Sampling(decoder, bool(shuffle), seed, given), Passes())
-        self._identity_streams = Passes()
+        self._endless_streams = Passes()
 
     @property
     def root(self) -> str:
@@ -113,6 +122,45 @@ class CCGR(Resumable):
     def table(self) -> pa.Table:
         """A row for each sequence of the whole selection, in the order of `indexed()`."""
         return self._subset.table
+
+    @property
+    def modalities(self) -> dict[str, Modality]:
+        """Each modality's declaration by its name, in the order asked for."""
+        return dict(self._subset.modalities)
+
+    @property
+    def filters(self) -> dict[str, list[Any]]:
+        """The filters as plain lists. `CCGR(root, **ds.filters)` applies the same ones."""
+        return self._subset.selection.filters
+
+    @property
+    def people(self) -> dict[int, Person]:
+        """The store's subject table: the age and gender of each subject in it."""
+        return dict(self._subset.store.manifest.people)
+
+    @property
+    def resampled(self) -> int:
+        """How many of the selected sequences have modalities of unequal lengths."""
+        return int(self._subset.unequal().sum())
+
+    def frame_shapes(self) -> dict[str, dict[Shape, ShapeCount]]:
+        """For each modality, the shapes of its frames before `crop`, the commonest first.
+
+        {"silhouette": {(64, 64): ShapeCount(sequences=1433, first_key="0001/NM1/L1-000")}}
+        """
+        rgb_size = self._sampling.decoder.rgb_size
+        return {name: self._subset.frame_shapes(name, rgb_size) for name in self._subset.rows}
+
+    def contents_digest(self) -> str:
+        """A digest of the selection's keys and data, the same under any root, codec or format.
+
+        A store in format 1 or 2 does not record what this needs, so the selection is decoded, once.
+        """
+        return self._subset.contents_digest
+
+    def lengths_digest(self) -> str:
+        """A digest of the selection's keys and lengths alone."""
+        return self._subset.lengths_digest()
 
     def __len__(self) -> int:
         """How many samples a pass gives on this rank."""
@@ -199,8 +247,26 @@ class CCGR(Resumable):
         stream has other batches, unless `set_epoch` pins them.
         """
         return IdentityBatches(
-            self._sampling, self._identity_streams, P, K, BatchMaker(device, dtype, threads)
+            self._sampling, self._endless_streams, P, K, BatchMaker(device, dtype, threads)
         )
+
+    def sampled_batches(
+        self,
+        sampler: Sampler,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        threads: int | None = None,
+    ) -> SampledBatches:
+        """Endless batches of the rows that `sampler(ds, step, rng)` gives, shared among the ranks.
+
+            ds.sampled_batches(lambda ds, step, rng: rng.choice(len(ds.table), 128))
+
+        Every rank calls the sampler for the whole batch, so the rows must depend on its arguments
+        alone. It is called a few steps ahead of the batch in use, and never by two threads at once.
+        """
+        maker = BatchMaker(device, dtype, threads)
+        return SampledBatches(self._sampling, self._endless_streams, self, sampler, maker)
 
     def indexed(self) -> Indexed:
         """A plain map-style dataset over the whole selection, for any sampler or framework."""
@@ -208,7 +274,7 @@ class CCGR(Resumable):
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._identity_streams.pin(epoch)
+        self._endless_streams.pin(epoch)
 
     def show(self, *, limit: int = 36, frames: int | None = None, size: int = 64) -> Image:
         """A contact sheet of the selection as it is stored, which a notebook displays inline.

@@ -100,6 +100,11 @@ def identity_draws(
         yield from zip(rows, mix(for_clips[:, None], np.arange(rows.shape[1])), strict=True)
 
 
+def sampled_clip_seeds(seed: int, epoch: int, step: int, size: int) -> Hashes:
+    """The seeds of the clips in a user's batch, by their place in it as in an identity batch."""
+    return mix(seed, Purpose.IDENTITY_CLIPS, epoch, step, np.arange(size))
+
+
 def share(items: Items, rank: Rank) -> Items:
     """A rank's contiguous block of `items`."""
     each, extra = divmod(len(items), rank.world_size)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.callers import called_by_lightning
@@ -63,9 +64,12 @@ class Resumable(IterableDataset[Item]):
                 f"got {f'version {version!r}' if version else type(state).__name__}."
             )
         here = {"version": STATE_VERSION, **self._settings()}
+        ignored = {"epoch", "position"}
+        if state.get("data") == here["data"]:  # however the filters came to select it
+            ignored |= FILTERS.keys()
         differences = [
             f"\n  {name}: {state.get(name)!r} in the state, {here.get(name)!r} here"
-            for name in sorted((state.keys() | here.keys()) - {"epoch", "position"})
+            for name in sorted((state.keys() | here.keys()) - ignored)
             if state.get(name) != here.get(name)
         ]
         if differences:

@@ -2,35 +2,62 @@
 
 import hashlib
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from numpy.typing import NDArray
 
-from ccgr_data.catalog import VIEWS, WALKS, Person
-from ccgr_data.catalog.keys import CELLS, format_key, parse_key, unpack
+from ccgr_data.catalog import COVARIATES, VIEWS, WALKS, Person
+from ccgr_data.catalog.keys import (
+    CELL_NAMES,
+    CELLS,
+    SUBJECT_NAMES,
+    format_key,
+    format_keys,
+    parse_key,
+)
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.order import Numbers
-from ccgr_data.modalities import COMPANIONS
+from ccgr_data.modalities import COMPANIONS, MODALITIES
+from ccgr_data.modalities.base import Array, Shape
 from ccgr_data.store import Store
 from ccgr_data.store.follower import Follower
-from ccgr_data.store.format.index import key_columns
 from ccgr_data.store.format.members import is_video
 from ccgr_data.store.packed import Packed
 from ccgr_data.store.selected import select_rows
 
 #: For each modality, the members of some rows.
 Members = dict[str, Packed]
-#: For each field, its values in some rows.
-Columns = dict[str, Sequence[int | str]]
 
 UNKNOWN_AGE = -1
 UNKNOWN_GENDER = "unknown"
-_NOBODY = Person()
+
+_CELLS = [(walk, view) for walk in WALKS for view in VIEWS]
+_COVARIATE_IDS = {covariate.name: number for number, covariate in enumerate(COVARIATES)}
+# The fields that a sequence's (walk, view) cell decides, as tables to look up a whole batch in.
+_CELL_FIELDS: dict[str, Array] = {
+    "covariate": np.array([walk.covariate for walk, _ in _CELLS], object),
+    "walk": np.array([walk.name for walk, _ in _CELLS], object),
+    "view": np.array([view.name for _, view in _CELLS], object),
+    "covariate_id": np.array([_COVARIATE_IDS[walk.covariate] for walk, _ in _CELLS], np.int64),
+    "walk_id": np.array([walk.number for walk, _ in _CELLS], np.int64),
+    "view_id": np.array([view.number for _, view in _CELLS], np.int64),
+}
+_KEY_STARTS, _KEY_ENDS = np.array(SUBJECT_NAMES, object), np.array(CELL_NAMES, object)
+
+
+class ShapeCount(NamedTuple):
+    """How many sequences have frames of some shape, and the key of the first."""
+
+    sequences: int
+    first_key: str
 
 
 def _digest(parts: Iterable[bytes]) -> str:
@@ -46,8 +73,23 @@ def _source(store: Store, modality: str) -> str:
     return companion.describes if companion and companion.describes in store.shards else modality
 
 
+def _person_fields(people: Mapping[int, Person]) -> dict[str, Array]:
+    """Age and gender, as tables indexed by the subject. Empty if there is no subject table."""
+    if not people:
+        return {}
+    nobody = Person()
+    known = [people.get(subject, nobody) for subject in range(len(SUBJECT_NAMES))]
+    return {
+        "age": np.array([person.age or UNKNOWN_AGE for person in known], np.int64),
+        "gender": np.array([person.gender or UNKNOWN_GENDER for person in known], object),
+    }
+
+
 class Subset:
-    """Numeric arrays only: Python objects for each sequence would grow every forked worker."""
+    """The selected rows of a store's index.
+
+    It holds arrays only, since a Python object for each sequence would grow every forked worker.
+    """
 
     def __init__(
         self,
@@ -58,6 +100,9 @@ class Subset:
     ) -> None:
         self.store, self.selection = store, selection
         sources = {name: _source(store, name) for name in modalities}
+        #: The modalities that were asked for, in that order, and the ones that are read for them.
+        self.modalities = {name: MODALITIES[name] for name in sources}
+        self.source_modalities = {name: MODALITIES[name] for name in sources.values()}
         #: The companions that the store lacks, each with the modality that it is measured from.
         self.measured = {name: source for name, source in sources.items() if name != source}
         tables, lacking = select_rows(store, dict.fromkeys(sources.values()), selection)
@@ -65,7 +110,7 @@ class Subset:
         self.stored = tables
         #: How many sequences were left out, by the reason.
         self.left_out = {f"for lack of {modality}": count for modality, count in lacking.items()}
-        if skip_unequal and (unequal := self._unequal()).any():
+        if skip_unequal and (unequal := self.unequal()).any():
             self.left_out["of unequal lengths"] = int(unequal.sum())
             self.stored = {modality: rows[~unequal] for modality, rows in tables.items()}
         #: The rows of each modality that was asked for. A measured one has its source's.
@@ -78,8 +123,9 @@ class Subset:
         #: The subject with label s has rows `starts[s]` up to `starts[s + 1]`.
         self.starts = np.flatnonzero(np.diff(subjects, prepend=0, append=0))
         self.subjects: tuple[int, ...] = tuple(subjects[self.starts[:-1]].tolist())
-        self._labels = {subject: label for label, subject in enumerate(self.subjects)}
-        # Only then is all that lies between two members selected too.
+        self._labels = np.searchsorted(self.subjects, range(len(SUBJECT_NAMES))).astype(np.int64)
+        self._person_fields = _person_fields(store.manifest.people)
+        # True if whole shards are selected, so neighbouring reads can be merged.
         self._fills_shards = {
             name: len(self) == sum(store.shards[name][s].sequences for s in self.subjects)
             for name in self.stored
@@ -109,7 +155,7 @@ class Subset:
         return number
 
     def refuse_unequal(self, fix: str) -> None:
-        if len(self.rows) > 1 and (differ := self.codes[self._unequal()]).size:
+        if len(self.rows) > 1 and (differ := self.codes[self.unequal()]).size:
             raise UsageError(
                 f"{len(differ):,} of {len(self):,} sequences differ in length between "
                 f"{' and '.join(self.rows)} (the first is {format_key(differ[0])}), so their "
@@ -134,42 +180,70 @@ class Subset:
                     )
         return members
 
-    def about(self, numbers: Numbers) -> Columns:
+    def about(self, numbers: Numbers) -> dict[str, list[Any]]:
         """The fields of these rows' samples, other than the modalities."""
-        codes = self.codes[numbers]
-        subjects, walks, views = (part.tolist() for part in unpack(codes))
-        columns: Columns = {
-            "subject": subjects,  # a number first: Accelerate measures a batch by its first field
-            "key": list(map(format_key, codes.tolist())),
-            "label": [self._labels[subject] for subject in subjects],
-            "covariate": [WALKS[walk].covariate for walk in walks],
-            "walk": [WALKS[walk].name for walk in walks],
-            "view": [VIEWS[view].name for view in views],
+        return {name: values.tolist() for name, values in self._fields(numbers).items()}
+
+    def batch_fields(self, numbers: Numbers) -> dict[str, Any]:
+        """`about` as a batch holds it: numbers as int64 tensors, and names as lists."""
+        return {
+            name: values.tolist() if values.dtype.hasobject else torch.from_numpy(values)
+            for name, values in self._fields(numbers).items()
         }
-        return columns | self._people(subjects)
+
+    def _fields(self, numbers: Numbers) -> dict[str, Array]:
+        subjects, cells = np.divmod(self.codes[numbers], CELLS, dtype=np.int64)
+        # A number comes first, because Accelerate measures a batch by its first field.
+        fields = {
+            "subject": subjects,
+            "key": _KEY_STARTS[subjects] + _KEY_ENDS[cells],
+            "label": self._labels[subjects],
+        }
+        for name, values in _CELL_FIELDS.items():
+            fields[name] = values[cells]
+        for name, values in self._person_fields.items():
+            fields[name] = values[subjects]
+        return fields
 
     @cached_property
     def table(self) -> pa.Table:
-        """`about` every row, with each modality's length, built without a Python loop."""
-        subject, walk, view = key_columns(self.codes).values()
-        walk, view = walk.dictionary_decode(), view.dictionary_decode()
-        labels = pa.array(np.repeat(np.arange(len(self.subjects)), np.diff(self.starts)))
-        padded = pa.array([f"{subject:04d}" for subject in self.subjects]).take(labels)
+        """`about` every row, with each modality's length. Unknown ages and genders are null."""
+        subjects, cells = np.divmod(self.codes, CELLS, dtype=np.int64)
         columns = {
-            "key": pc.binary_join_element_wise(padded, walk, view, "/"),
-            "subject": subject.cast(pa.int64()),
-            "label": labels,
-            "covariate": pa.array([w.covariate for w in WALKS]).take(unpack(self.codes)[1]),
-            "walk": walk,
-            "view": view,
+            "key": format_keys(self.codes),
+            "subject": subjects,
+            "label": self._labels[subjects],
         }
-        for name, values in self._people(self.subjects).items():
-            known = [None if value in (UNKNOWN_AGE, UNKNOWN_GENDER) else value for value in values]
-            columns[name] = pa.array(known, pa.int64() if name == "age" else pa.string()).take(
-                labels
-            )
+        for fields, positions in (_CELL_FIELDS, cells), (self._person_fields, subjects):
+            for name, values in fields.items():
+                unknown = (values == UNKNOWN_GENDER) if values.dtype.hasobject else values < 0
+                kind = pa.string() if values.dtype.hasobject else pa.int64()
+                columns[name] = pa.array(values, kind, mask=unknown).take(positions)
         lengths = {f"{name}_length": rows["frames"].copy() for name, rows in self.rows.items()}
         return pa.table(columns | lengths)
+
+    def unequal(self) -> NDArray[np.bool_]:
+        """Which sequences differ in length between modalities."""
+        return np.ptp([rows["frames"] for rows in self.stored.values()], axis=0) > 0
+
+    def frame_shapes(self, name: str, rgb_size: tuple[int, int] | None) -> dict[Shape, ShapeCount]:
+        """The shapes of a modality's frames as they are loaded, the commonest first."""
+        modality = self.modalities[name]
+        if name in self.measured:
+            groups = {
+                COMPANIONS[name].measure(np.zeros((1, 3, 1, 1), np.uint8)).shape[1:]: self.codes
+            }
+        elif rgb_size and modality.may_be_video:
+            groups = {(3, *rgb_size): self.codes}
+        else:
+            groups = {}
+            for stored, codes in self.store.frame_shapes(name, self.rows[name]).items():
+                shape = modality.as_loaded(np.empty((1, *stored), np.uint8)).shape[1:]
+                groups[shape] = np.concatenate([groups.get(shape, codes[:0]), codes])
+        return {
+            shape: ShapeCount(len(codes), format_key(int(codes.min())))
+            for shape, codes in sorted(groups.items(), key=lambda group: -len(group[1]))
+        }
 
     @cached_property
     def fingerprint(self) -> str:
@@ -177,8 +251,23 @@ class Subset:
         checksums = (self.rows[modality]["checksum"].tobytes() for modality in sorted(self.rows))
         return f"{len(self):,} sequences with digest {_digest([self.codes.tobytes(), *checksums])}"
 
+    @cached_property
+    def contents_digest(self) -> str:
+        """A digest of the keys and their contents, which no codec, root or format changes."""
+        checksums = (self._content_checksums(self.measured.get(n, n)) for n in sorted(self.rows))
+        return _digest([self.codes.tobytes(), *checksums])
+
+    def _content_checksums(self, name: str) -> bytes:
+        rows, codec = self.stored[name], self.store.codec(name)
+        checksums = [
+            zlib.crc32(member if is_video(member) else codec.decompress(member))
+            for start in range(0, len(rows), 16)
+            for member in self.store.read(name, rows[start : start + 16])
+        ]
+        return np.array(checksums, "<u4").tobytes()
+
     def lengths_digest(self) -> str:
-        """Names the keys and lengths alone, so it is the same under any codec. Runs store it."""
+        """A digest of the keys and lengths alone. Runs of 0.1.0 and 0.2.0 hold it."""
         return _digest(self._lines_of_lengths())
 
     def _lines_of_lengths(self) -> Iterator[bytes]:
@@ -186,16 +275,3 @@ class Subset:
         for rows in self.table.select(columns).to_batches(65_536):
             lines = pc.binary_join_element_wise(*(c.cast(pa.string()) for c in rows.columns), " ")
             yield "\n".join([*lines.to_pylist(), ""]).encode()
-
-    def _unequal(self) -> NDArray[np.bool_]:
-        """Which sequences differ in length between modalities."""
-        return np.ptp([rows["frames"] for rows in self.stored.values()], axis=0) > 0
-
-    def _people(self, subjects: Sequence[int]) -> Columns:
-        if not self.store.manifest.people:
-            return {}
-        people = [self.store.manifest.people.get(subject, _NOBODY) for subject in subjects]
-        return {
-            "age": [person.age or UNKNOWN_AGE for person in people],
-            "gender": [person.gender or UNKNOWN_GENDER for person in people],
-        }

@@ -14,7 +14,6 @@ from ccgr_data.loading.callers import called_by_accelerate
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.order import Numbers, Purpose, pass_length, pass_order
 from ccgr_data.loading.rows import Subset
-from ccgr_data.modalities import MODALITIES
 
 #: What decides the items of a stream, as plain values.
 Settings = dict[str, str | int | None]
@@ -40,7 +39,7 @@ def this_worker() -> Rank:
 
 
 def default_threads(subset: Subset) -> int:
-    has_images = any(MODALITIES[name].is_image for name in subset.stored)
+    has_images = any(modality.is_image for modality in subset.source_modalities.values())
     most = _MOST_THREADS if has_images else _MOST_THREADS_WITHOUT_IMAGES
     return max(1, min(cores() // this_worker().world_size, most))
 
@@ -104,8 +103,8 @@ class Sampling:
             "stream": stream,
             "modality": ",".join(sorted(subset.rows)),
             **{
-                name: ",".join(map(str, values))
-                for name, values in subset.selection.filters.items()
+                name: f"{len(values):,} keys" if name == "keys" else ",".join(map(str, values))
+                for name, values in subset.selection.values.items()
             },
             "data": subset.fingerprint,
             "frames": clips,

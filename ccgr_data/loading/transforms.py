@@ -14,6 +14,7 @@ from torch.nn.functional import interpolate, pad
 
 from ccgr_data.catalog.body import JOINTS, PARSING_CLASSES, PARSING_STEP
 from ccgr_data.errors import UsageError
+from ccgr_data.loading.clips import same_moments
 from ccgr_data.modalities.images import crop
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "normalize_pose",
     "parsing_to_labels",
     "parsing_to_silhouette",
+    "same_moments",
 ]
 
 Values = Tensor | NDArray[Any]

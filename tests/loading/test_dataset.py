@@ -11,7 +11,7 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import ccgr_data
-from ccgr_data import CCGR, DataError, Frames, UsageError, collate
+from ccgr_data import CCGR, DataError, Frames, UsageError, catalog, collate
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
 from tests import processes, trees
@@ -61,8 +61,47 @@ def test_a_samples_fields_agree_with_the_table(root):
     del sample["silhouette"]
     assert sample == {
         "key": "0002/NM2/overhead", "subject": 2, "label": 1, "covariate": "NM", "walk": "NM2",
-        "view": "overhead", "age": 25, "gender": "male",
+        "view": "overhead", "age": 25, "gender": "male", "covariate_id": 17, "walk_id": 18,
+        "view_id": 32,
     }  # fmt: skip
+
+
+def test_every_batch_has_positions_in_the_catalogs_tables(root):
+    ds = CCGR(root, frames=2)
+    tables = {"covariate": catalog.COVARIATES, "walk": catalog.WALKS, "view": catalog.VIEWS}
+    for stream in (
+        ds.batches(40),
+        ds.identity_batches(3, 4),
+        DataLoader(ds, 9, collate_fn=collate),
+    ):
+        batch = next(iter(stream))
+        for name, table in tables.items():
+            assert batch[f"{name}_id"].dtype == batch["label"].dtype == torch.int64
+            assert [table[number].name for number in batch[f"{name}_id"]] == list(batch[name])
+
+
+def test_a_dataset_describes_itself(root):
+    ds = CCGR(root, modality=["pose", "sil"], covariates="bg", keys=pa.chunked_array([KEYS[:3]]))
+    assert list(ds.modalities) == ["pose", "silhouette"]
+    assert ds.filters == {"split": ["train"], "covariates": ["BG"], "keys": KEYS[:3]}
+    assert keys(CCGR(root, **ds.filters)) == KEYS[:3]
+    assert (ds.people, ds.resampled) == (trees.PEOPLE, 0)
+    assert ds.frame_shapes() == {
+        "pose": {(17, 3): (3, KEYS[0])},
+        "silhouette": {(6, 64): (3, KEYS[0])},
+    }
+
+
+def test_the_digest_of_contents_follows_the_values_and_not_the_codec(tmp_path):
+    tree = trees.write_tree(tmp_path / "tree", KEYS[:3], ["silhouette"])
+    for codec in ("lz4", "zstd"):
+        ingest([tree], Location(tmp_path / codec), codec=codec)
+    before = CCGR(tmp_path / "lz4")
+    assert before.contents_digest() == CCGR(tmp_path / "zstd").contents_digest()
+    put(tree, KEYS[1], "silhouette", 255 - array_for(KEYS[1], "silhouette"))
+    ingest([tree], Location(tmp_path / "zstd"), replace=True)
+    assert CCGR(tmp_path / "zstd").contents_digest() != before.contents_digest()
+    assert CCGR(tmp_path / "zstd").lengths_digest() == before.lengths_digest()
 
 
 @pytest.mark.parametrize(
@@ -167,6 +206,7 @@ def ragged(tmp_path):
 
 def test_missing_and_unequal_modalities(ragged):
     assert keys(ragged()) == KEYS[:3]
+    assert ragged().resampled == 1
     assert "2 left out for lack of pose" in repr(ragged())
     with pytest.raises(UsageError, match="1 of 3 sequences differ in length"):
         ragged(frames=2)

@@ -115,9 +115,9 @@ def test_a_state_outranks_an_earlier_set_epoch(root):
 def test_the_digest_of_lengths_is_the_one_that_runs_have_stored(root):
     lines = "".join(f"{key} {len(trees.array_for(key, 'pose'))}\n" for key in trees.TRAIN_KEYS)
     stored = hashlib.sha256(lines.encode()).hexdigest()[:16]
-    assert CCGR(root, modality="pose")._subset.lengths_digest() == stored
+    assert CCGR(root, modality="pose").lengths_digest() == stored
     orders = (["pose", "parsing"], ["parsing", "pose"])
-    [both] = {CCGR(root, modality=names)._subset.lengths_digest() for names in orders}
+    [both] = {CCGR(root, modality=names).lengths_digest() for names in orders}
     assert both != stored
 
 
