@@ -1,11 +1,14 @@
 """What a model tells the trainer about itself. Baselines and users' models say it the same way.
 
-Any `nn.Module` whose `forward(clips, lengths)` returns embeddings will do. It may also have:
+Any `nn.Module` whose `forward(clips)` returns embeddings will do. All the rest is optional, and so
+are the arguments `lengths` and `batch`:
 
     declaration = Declaration(...)
-    def training_losses(self, output, labels, recipe): ...   # a loss, or a dict of them
-    def augment(self, clips, lengths, draws): ...            # one or more views of the batch
-    def test_embeddings(self, clips, lengths): ...           # if testing differs from `forward`
+    def forward(self, clips, lengths, batch): ...
+    def training_losses(self, output, labels, recipe, batch): ...  # a loss, or a dict of terms
+    def configure_optimizer(self, recipe): ...          # an optimizer, or (optimizer, scheduler)
+    def augment(self, clips, lengths, draws, batch): ...  # one or more views of the batch
+    def test_embeddings(self, clips, lengths, batch): ...  # if testing differs from `forward`
 """
 
 from collections.abc import Callable, Mapping
@@ -32,13 +35,13 @@ class Output(NamedTuple):
 class Declaration:
     """A model's inputs, recipes and scoring. The defaults are safe for any network."""
 
-    #: The modalities of which it takes one, by default the first. Empty: any, one or several.
+    #: The model takes one of these modalities, by default the first. Empty: any, one or several.
     modalities: tuple[str, ...] = ()
     #: Whether poses come as they are stored, and not through `transforms.normalize_pose`.
     raw_pose: bool = False
     #: Whether frames past a clip's length have no effect. If not, the model never sees any.
     handles_padding: bool = False
-    #: Whether a GPU runs it in float16 by default.
+    #: Whether a GPU trains it in float16 by default.
     half_precision: bool = True
     #: The values in which its recipe differs from the defaults of `Recipe`.
     recipe: Values = field(default_factory=dict)
@@ -49,6 +52,15 @@ class Declaration:
     metric: Literal["euclidean", "cosine"] = "euclidean"
     #: Whether its parts are joined into one vector for scoring on the full set. On Mini, never.
     flatten_on_full: bool = False
+    #: Frozen submodules that the constructor rebuilds, by name. Checkpoints hold only a digest.
+    unsaved: tuple[str, ...] = ()
+    #: Whether the model has a `fold_norms()` method, which merges its BatchNorm layers into their
+    #: convolutions. A GPU then embeds with a folded copy, in float16 if `half_precision` is true.
+    fold_norms: bool = False
+    #: Whether the recipe's optimizer is built with `fused=True`.
+    fused_optimizer: bool = False
+    #: Whether `lengths` stays on the CPU, where reading it does not wait for the GPU.
+    cpu_lengths: bool = False
 
 
 def declaration_of(model: nn.Module | type[nn.Module]) -> Declaration:
