@@ -1,16 +1,50 @@
 """The subject table: ages and genders, from a CSV, TSV or XLSX file as people save it."""
 
+import csv
+import io
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, pairwise
+from pathlib import Path
 from typing import NamedTuple
+
+import charset_normalizer
 
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.catalog.subjects import LAST_SUBJECT, OLDEST, Gender, Person, subject_id
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest.headings import columns_of, is_header, may_count_rows, may_name_people
-from ccgr_data.ingest.tables import Cells, Line, read_sheets
+
+# A table of all 970 subjects has about 1,000 rows and takes 12 kB.
+MAX_BYTES = 8 * 2**20  # of the file, and of a workbook once unzipped
+MAX_ROWS = 100_000  # that are not empty
+MAX_CELLS = 4_000_000
+
+Cells = Sequence[str]
+
+_SEPARATORS = ",;\t| "
+_HEADER_WITHIN = 100  # rows
+# What Excel saves, in China and in the West. A short table cannot tell more kinds apart.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "gb18030", "cp1252"]
+
+# These match a whole heading in lower case, with all but its letters and digits removed.
+_PLAIN_ID = "id|编号"
+_EXACT = {
+    "subject": re.compile(
+        rf"(subject|subj|person|participant|volunteer)(id|no|number|code)?|[ps]id|{_PLAIN_ID}"
+        r"|(受试者?|被试者?|志愿者|参与者)(编号|id|号)?|人员(编号|id)"
+    ),
+    "age": re.compile(r"age(in)?(years?|yrs?|y)?|年龄(周?岁)?"),
+    "gender": re.compile(r"(gender|sex|性别)(mf|fm|malefemale|男女|[01].*|(fe)?male[01].*)?"),
+}
+# Where no heading matches exactly, these are looked for among the words: "age at recording".
+_MENTIONS = {"age": re.compile(r"\bage\b|年龄"), "gender": re.compile(r"\b(gender|sex)\b|性别")}
+_OTHER_UNITS = re.compile(
+    r"\b(group|range|band|bracket|class|category|month|week|day)s?\b|[段组月]"
+)
+_MEASURES = re.compile(r"height|weight|身高|体重")
 
 _GENDERS: dict[str, Gender] = {
     **dict.fromkeys(("m", "male", "man", "男", "男性"), "male"),
@@ -19,6 +53,11 @@ _GENDERS: dict[str, Gender] = {
 _UNKNOWN = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a", "nan", "null"}
 _UNKNOWN |= {"none", "unknown", "未知"}
 _FAULTS_SHOWN = 10
+
+
+class Line(NamedTuple):
+    place: str  #: for messages
+    cells: Cells
 
 
 class SubjectTable(NamedTuple):
@@ -43,9 +82,9 @@ def read_demographics(path: AnyPath, encoding: str | None = None) -> SubjectTabl
     """
     found: dict[int, tuple[Person, str]] = {}
     faults, used, unused = [], [], []
-    for (place, headings), *lines in _sections(read_sheets(user_path(path), encoding, is_header)):
+    for (place, headings), *lines in _sections(_read_sheets(user_path(path), encoding)):
         try:
-            columns = columns_of(headings)
+            columns = _columns_of(headings)
             _check_subject_column(headings, lines, columns)
         except UsageError as error:
             faults.append(f"{place}: {error}")
@@ -69,10 +108,130 @@ def read_demographics(path: AnyPath, encoding: str | None = None) -> SubjectTabl
     return SubjectTable(people, list(dict.fromkeys(used)), list(dict.fromkeys(unused)))
 
 
+def _read_sheets(path: Path, encoding: str | None) -> list[list[Line]]:
+    """Each sheet's non-empty rows. A text file's separator is the first that gives a header."""
+    if not path.exists() or path.is_dir():
+        raise UsageError(f"The subject table is a CSV, TSV or XLSX file; there is none at {path}.")
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    _limit(path, len(data), MAX_BYTES, "bytes")
+    if data.startswith(b"\xd0\xcf\x11\xe0"):
+        raise DataError(f"{path} is an old or encrypted Excel file. Save it as plain XLSX or CSV.")
+    if data.startswith(b"PK\x03\x04"):
+        return _workbook(path, data)
+    lines = io.StringIO(_decode(path, data, encoding), newline=None).readlines()
+    try:
+        for separator in _SEPARATORS:
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            if any(map(_is_header, islice(reader, _HEADER_WITHIN))):
+                # Strictly, or a quote that is never closed would swallow the rows below it.
+                reader = csv.reader(lines, reader.dialect, strict=True)
+                return _collect(path, {"row": reader})
+    except csv.Error as error:
+        raise DataError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
+    return []
+
+
+def _decode(path: Path, data: bytes, encoding: str | None) -> str:
+    if encoding is None:
+        # A table is mostly digits and commas, which would fail the usual threshold for prose.
+        best = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
+        if best is None:
+            raise DataError(f"{path} is not text in a usual encoding. Name it with --encoding.")
+        return str(best)
+    try:
+        return data.decode(encoding).removeprefix("\N{BYTE ORDER MARK}")
+    except LookupError:
+        raise UsageError(f"Unknown text encoding {encoding!r}. Try gbk or utf-16.") from None
+    except UnicodeError as error:
+        raise DataError(
+            f"{path} is not {encoding} text ({error}). Name its encoding with --encoding."
+        ) from None
+
+
+def _workbook(path: Path, data: bytes) -> list[list[Line]]:
+    import openpyxl  # slow to import, and most tables are text
+
+    try:
+        unzipped = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
+        _limit(path, unzipped, MAX_BYTES, "bytes once unzipped")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about styles, which we do not read
+            sheets = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            for sheet in sheets:
+                sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows
+            return _collect(path, {f"sheet {sheet.title!r}, row": sheet.values for sheet in sheets})
+    except DataError:
+        raise
+    except Exception as error:  # openpyxl lets the errors of zip, XML and its own parsers through
+        raise DataError(f"{path} cannot be read as XLSX ({error}). Save it as CSV.") from None
+
+
+def _collect(path: Path, sources: dict[str, Iterable[Sequence[object]]]) -> list[list[Line]]:
+    tables: list[list[Line]] = []
+    cells = filled = 0
+    for label, source in sources.items():
+        tables.append([])
+        for number, row in enumerate(source, 1):
+            cells += len(row) or 1
+            _limit(path, cells, MAX_CELLS, "cells")
+            if any(texts := ["" if cell is None else str(cell) for cell in row]):
+                filled += 1
+                _limit(path, filled, MAX_ROWS, "rows")
+                tables[-1].append(Line(f"{label} {number}", texts))
+    return tables
+
+
+def _limit(path: Path, amount: int, most: int, unit: str) -> None:
+    if amount > most:
+        raise DataError(
+            f"A subject table has at most {most:,} {unit}, and {path} has more. "
+            "Keep only the subject, age and gender columns, with one row for each subject."
+        )
+
+
+def _is_header(cells: Cells) -> bool:
+    candidates = _candidates(cells)
+    return "subject" in candidates and len(candidates) > 1
+
+
+def _columns_of(header: Cells) -> dict[str, int]:
+    """The positions of the subject, and of the age and the gender where the header has them."""
+    candidates = _candidates(header)
+    for name, positions in candidates.items():
+        if len(positions) > 1:
+            first, second = (header[at] for at in positions[:2])
+            raise UsageError(f"Both {first!r} and {second!r} could be the {name}. Remove one.")
+    return {name: positions[0] for name, positions in candidates.items()}
+
+
+def _candidates(cells: Cells) -> dict[str, list[int]]:
+    headings = list(enumerate(map(_words, cells)))
+    found = {}
+    for name, exact in _EXACT.items():
+        positions = [at for at, words in headings if exact.fullmatch(words.replace(" ", ""))]
+        if not positions and (mention := _MENTIONS.get(name)):
+            positions = [
+                at
+                for at, words in headings
+                if mention.search(words) and not _OTHER_UNITS.search(words)
+            ]
+        if positions:
+            found[name] = positions
+    return found
+
+
+def _words(heading: str) -> str:
+    """`"AgeAt_Recording"` as `"age at recording"`."""
+    return re.sub(
+        r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", heading)
+    ).lower()
+
+
 def _sections(sheets: list[list[Line]]) -> Iterator[list[Line]]:
     """Each header, followed by the rows under it."""
     for lines in sheets:
-        starts = [at for at, line in enumerate(lines) if is_header(line.cells)]
+        starts = [at for at, line in enumerate(lines) if _is_header(line.cells)]
         yield from (lines[start:stop] for start, stop in pairwise([*starts, len(lines)]))
 
 
@@ -85,10 +244,11 @@ def _check_subject_column(headings: Cells, lines: list[Line], columns: dict[str,
 
     chosen = headings[columns["subject"]]
     ids = numbers(columns["subject"])
-    if not (may_count_rows(chosen) and ids and ids == list(range(1, len(ids) + 1))):
+    is_plain_id = re.fullmatch(_PLAIN_ID, _words(chosen).replace(" ", ""))
+    if not (is_plain_id and ids and ids == list(range(1, len(ids) + 1))):
         return
     for at, heading in enumerate(headings):
-        if at not in columns.values() and may_name_people(heading):
+        if at not in columns.values() and not _MEASURES.search(_words(heading)):
             others = numbers(at)
             if len(set(others)) == len(ids) and others != ids:
                 raise UsageError(

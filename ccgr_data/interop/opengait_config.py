@@ -14,7 +14,14 @@ _REQUIRED = ("dataset_root", "dataset_partition")
 _THEIRS = (*_REQUIRED, "dataset_name", "data_in_use", "binary", "self_supervised")
 _OURS = ("storage_options", "unequal", *FILTERS)
 # Other parts of OpenGait read these, or they change only the speed.
-_HARMLESS = ("num_workers", "cache", "remove_no_gallery", "test_dataset_name", "frame_threshold")
+_HARMLESS = (
+    "num_workers",
+    "cache",
+    "remove_no_gallery",
+    "test_dataset_name",
+    "frame_threshold",
+    "train_data_preload",
+)
 
 
 class Config(NamedTuple):

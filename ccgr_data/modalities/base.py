@@ -85,6 +85,8 @@ class Companion(Modality):
 
 def without_loss(array: Array, dtype: type[np.generic]) -> Array:
     """The array in that type if every value survives, and otherwise as it is."""
+    if array.dtype.kind == "c":
+        return array
     with np.errstate(invalid="ignore"):
         converted = array.astype(dtype)
     return converted if np.array_equal(converted, array) else array

@@ -16,14 +16,38 @@ CLASS_COLOURS = {
     "left leg": "#f08c00", "right leg": "#22b8cf", "left shoe": "#ffd43b", "right shoe": "#c5f6fa",
 }  # fmt: skip
 
-# A grey value that is no class is white, and never passes for one.
+_IGNORE = 255
+
+# A grey value that belongs to no class is drawn white.
 _PALETTE = np.full((256, 3), 255, np.uint8)
 _PALETTE[::PARSING_STEP] = [ImageColor.getrgb(CLASS_COLOURS[name]) for name in PARSING_CLASSES]
+
+_GREY_OF_CLASS = np.minimum(np.arange(256) * PARSING_STEP, _IGNORE).astype(np.uint8)
+
+
+def _has_class_numbers(image: Array) -> bool:
+    """Whether a whole sequence has no values but 0 to 19 and 255.
+
+    Grey values pass that test only if a hat (13) is all that they show. So a sequence that is
+    mostly 13, with nothing above it, is taken as grey values: as classes it would be only a face.
+    """
+    if image.dtype != np.uint8 or len(PARSING_CLASSES) <= image.max(initial=0) < _IGNORE:
+        return False
+    if (image + np.uint8(1)).max(initial=0) > len(PARSING_CLASSES):  # 255 wraps round to 0
+        return False
+    classes = image[(image > 0) & (image < _IGNORE)]
+    is_hat = classes.max(initial=0) == PARSING_STEP and np.median(classes) == PARSING_STEP
+    return not is_hat
 
 
 class Parsing(GreyImages):
     name = "parsing"
     tags = ("par", "parsing")
+
+    def as_stored(self, array: Array) -> Array:
+        """Class numbers 0 to 19, as parsers write them, become 13 x class. 255 stays "ignore"."""
+        image = super().as_stored(array)
+        return _GREY_OF_CLASS[image] if _has_class_numbers(image) else image
 
     def draw(self, frame: Array, size: int) -> Image.Image:
         return in_square(Image.fromarray(_PALETTE[frame]), size, Image.Resampling.NEAREST)

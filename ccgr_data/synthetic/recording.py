@@ -16,7 +16,6 @@ from ccgr_data.synthetic.people import Walker
 
 _SIZE, _RGB_SIZE = 64, 96
 _RGB_PADDING = 15  # columns on each side: the same share as the paper's cut
-_BACKDROP = (0.8, 0.82, 0.84)
 _SHORTEST, _LONGEST = 16, 22
 
 
@@ -61,7 +60,8 @@ class Recording:
             "pose": _pose_rows(shot.joints),
         }
         if rgb:
-            cycles["rgb"] = _paint(shoot(self._scene, angle, view.pitch, _RGB_SIZE), self._walker)
+            larger = shoot(self._scene, angle, view.pitch, _RGB_SIZE)
+            cycles["rgb"] = _paint(larger, self._walker, random)
         return {tag: values[frames] for tag, values in cycles.items()}
 
 
@@ -74,23 +74,30 @@ def _pose_rows(joints: Floats) -> NDArray[np.float32]:
     return np.concatenate(columns, axis=1, dtype=np.float32)
 
 
-def _paint(shot: Shot, walker: Walker) -> NDArray[np.uint8]:
-    """A lit figure on a plain backdrop between black bars, `(T, 3, H, W)`."""
+def _paint(shot: Shot, walker: Walker, random: np.random.Generator) -> NDArray[np.uint8]:
+    """A lit figure on a plain backdrop between black bars, `(T, 3, H, W)`.
+
+    The backdrop and the light differ between sequences, so mean colour does not identify anyone.
+    """
+    backdrop = colorsys.hsv_to_rgb(*random.uniform((0, 0, 0.6), (1, 0.4, 0.95)))
+    tint = random.uniform(0.8, 1, 3)
     down, across = (slope.clip(-2, 2) for slope in np.gradient(shot.nearness, axis=(1, 2)))
     light = 0.6 + 0.4 * (1 + 0.4 * down + 0.4 * across) / np.sqrt(1 + down**2 + across**2)
     classes = shot.classes
-    picture = _palette(walker)[classes] * np.where(classes > 0, light, 1)[..., None]
+    picture = (_palette(walker, backdrop) * tint)[classes] * np.where(classes > 0, light, 1)[
+        ..., None
+    ]
     picture[:, :, :_RGB_PADDING] = picture[:, :, -_RGB_PADDING:] = 0
     return (255 * picture.clip(0, 1)).astype(np.uint8).transpose(0, 3, 1, 2).copy()
 
 
-def _palette(walker: Walker) -> Floats:
+def _palette(walker: Walker, backdrop: tuple[float, float, float]) -> Floats:
     def shade(turn: float, saturation: float, value: float) -> tuple[float, float, float]:
         return colorsys.hsv_to_rgb((walker.hue + turn) % 1, saturation, value)
 
     skin = colorsys.hsv_to_rgb(0.07, 0.4, 0.95 - 0.4 * (7 * walker.hue % 1))
     colours = {
-        "background": _BACKDROP,
+        "background": backdrop,
         "upper clothes": shade(0, 0.7, 0.85),
         **dict.fromkeys(("coat", "hat"), shade(0.15, 0.6, 0.6)),
         **dict.fromkeys(("scarf", "glove"), shade(0.4, 0.7, 0.7)),

@@ -7,7 +7,7 @@ import pytest
 
 from ccgr_data.catalog import Person
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest import tables
+from ccgr_data.ingest import subject_table
 from ccgr_data.ingest.subject_table import read_demographics
 from ccgr_data.store import Location, Store
 
@@ -154,13 +154,13 @@ def test_wrong_arguments_are_wrong_use(read, tmp_path):
 
 def test_limits(read, tmp_path):
     with pytest.raises(DataError, match="bytes"):
-        read(CLEAN + "\n" * tables.MAX_BYTES)
+        read(CLEAN + "\n" * subject_table.MAX_BYTES)
     with pytest.raises(DataError, match="100,000 rows"):
-        read(CLEAN + "7\n" * tables.MAX_ROWS)
+        read(CLEAN + "7\n" * subject_table.MAX_ROWS)
     with pytest.raises(DataError, match="cells"):
-        read(CLEAN + "," * tables.MAX_CELLS)
+        read(CLEAN + "," * subject_table.MAX_CELLS)
     with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("sheet.xml", bytes(tables.MAX_BYTES + 1))
+        archive.writestr("sheet.xml", bytes(subject_table.MAX_BYTES + 1))
     with pytest.raises(DataError, match="once unzipped"):
         read_demographics(tmp_path / "bomb.xlsx")
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from ccgr_data import DataError
-from ccgr_data.ingest.source.convert import convert
+from ccgr_data.ingest.source.convert import read_sequence
 from ccgr_data.ingest.source.unpickle import load_array
-from ccgr_data.store.format.codecs import CODECS
+from ccgr_data.modalities import MODALITIES
 from tests.fuzzing import mutations
 
 FRAMES = np.arange(3 * 4 * 5, dtype=np.uint8).reshape(3, 4, 5)
@@ -88,6 +88,6 @@ def test_large_claims_are_refused_before_memory_is_taken(make, cause):
 )
 def test_a_damaged_pickle_gives_a_sequence_or_our_own_error(data, modality):
     try:
-        assert convert(modality, CODECS["zstd"], 1782, "sil.pkl", data).frames > 0
+        assert len(read_sequence(MODALITIES[modality], "sil.pkl", data)) > 0
     except DataError as error:
         assert len(str(error)) < 400

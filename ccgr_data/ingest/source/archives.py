@@ -1,4 +1,4 @@
-"""Folders, zip files and plain tar files, listed and read alike. Nothing here writes to them."""
+"""Folders, zip files and plain tar files, behind one read-only interface."""
 
 import os
 import posixpath
@@ -18,7 +18,7 @@ from ccgr_data.store.io.location import without_secrets
 #: Says whether to go into a folder, given its path inside the source.
 Wanted = Callable[[str], bool]
 
-# Python reads more methods from release to release.
+# Zstandard needs Python 3.14.
 _ZIP_METHODS = {
     getattr(zipfile, f"ZIP_{name}", None)
     for name in ("STORED", "DEFLATED", "BZIP2", "LZMA", "ZSTANDARD")
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     name: str  #: its path inside the source, with `/`
     size: int = 0
     stamp: str = ""  #: changes when the file does
-    place: int = 0  #: where an archive keeps it
+    place: int = 0  #: its position in an archive
     problem: str = ""  #: why it cannot be read
 
 
@@ -92,7 +92,7 @@ class _Zip(Source):
             )
 
     def _obstacle(self) -> str | None:
-        """Why none of it could be read, though it can be listed."""
+        """Why the archive cannot be read, though it can be listed."""
         members = self._archive.infolist()
         if any(member.flag_bits & 1 for member in members):
             return "has a password"

@@ -1,7 +1,8 @@
-"""From a source file's bytes to a shard member."""
+"""From a source file's bytes to a checked sequence, in the form in which it is stored."""
 
 import errno
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from rich.filesize import decimal
@@ -10,49 +11,94 @@ from ccgr_data.errors import CCGRError, DataError
 from ccgr_data.ingest.source.archives import SourceFile
 from ccgr_data.ingest.source.faults import LeftOut, gap, printable
 from ccgr_data.ingest.source.unpickle import OtherFormError, load_array
-from ccgr_data.modalities import COMPANIONS, MODALITIES
+from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities.base import Array, Companion, Modality, Shape
 from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.limits import check_limits
-from ccgr_data.store.format.members import check_form, decode_array, encode_array, is_video
+from ccgr_data.store.format.members import decode_array, encode_array, is_video
 from ccgr_data.store.format.shards import Encoded
 from ccgr_data.store.format.video import count_frames, video_frame_shape
 
 
 class OutOfMemoryError(CCGRError, MemoryError):
-    """The machine's fault and not the file's, so never one to skip."""
+    """A fault of the machine, not of the file, so `--skip-bad` never skips it."""
 
 
-def convert_copies(
-    modality: str, codec: Codec, code: int, files: Sequence[SourceFile], left: LeftOut
-) -> Encoded | None:
+class Video(NamedTuple):
+    """A checked AVI, which is stored byte for byte."""
+
+    data: bytes
+    frames: int
+    frame_shape: Shape
+
+
+def read_sequence(modality: Modality, name: str, data: bytes) -> Array | Video:
+    """The sequence in a pickle, an .npy file or an AVI. Raises DataError if there is none."""
+    if name.lower().endswith(".avi"):
+        return Video(data, count_frames(data), video_frame_shape(data))
+    array = modality.as_stored(load_array(data))
+    if array.shape[:1] == (0,):
+        raise OtherFormError("holds zero frames")
+    if not array.ndim or not array.size or not modality.accepts(array.shape[1:], array.dtype):
+        inexact = modality.is_image and array.dtype != modality.dtype
+        hint = "; other types must hold whole numbers from 0 to 255" if inexact else ""
+        raise OtherFormError(
+            f"holds {array.dtype} {array.shape}, but {modality.name} is {modality.expected}{hint}"
+        )
+    check_limits(frames=len(array), size=array.nbytes + 128)
+    return array
+
+
+def read_copies(
+    modality: Modality, code: int, files: Sequence[SourceFile], left: LeftOut
+) -> Array | Video | None:
     """The sequence that these files hold, if the good ones agree. Adds the rest to `left`."""
     sequence, first, first_data = None, "", b""
     for source, entry in files:
         try:
             check_limits(size=entry.size)
             data = source.read(entry)
-            if sequence and data == first_data:
+            if sequence is not None and data == first_data:
                 continue
-            copy = convert(modality, codec, code, entry.name, data)
+            copy = read_sequence(modality, entry.name, data)
         except (DataError, OSError, MemoryError) as error:
             if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
                 raise OutOfMemoryError(
-                    f"Ran out of memory on {entry.name} ({decimal(entry.size)}), which may well be "
+                    f"Ran out of memory on {entry.name} ({decimal(entry.size)}), which may be "
                     "a good file. Give the job more memory or fewer cores, and run it again."
                 ) from None
-            if isinstance(error, OtherFormError) and modality in COMPANIONS:
+            if isinstance(error, OtherFormError) and isinstance(modality, Companion):
                 left.ignored.append(printable(f"{source.path}/{entry.name}"))
                 continue
             cause = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
-            left.faults.append(gap(entry.name, str(cause), modality, code))
+            left.faults.append(gap(entry.name, str(cause), modality.name, code))
             continue
         if sequence is None:
             sequence, first, first_data = copy, f"{source.path.name}/{entry.name}", data
-        elif not same_contents(modality, codec, sequence, copy):
-            cause = f"differs from {first!r}, which is the same {modality} sequence. Remove one"
-            left.faults.append(gap(entry.name, cause, modality, code))
+        elif not same_sequence(sequence, copy):
+            cause = (
+                f"differs from {first!r}, which is the same {modality.name} sequence. Remove one"
+            )
+            left.faults.append(gap(entry.name, cause, modality.name, code))
             return None
     return sequence
+
+
+def same_sequence(one: Array | Video, other: Array | Video) -> bool:
+    if isinstance(one, Video) or isinstance(other, Video):
+        return type(one) is type(other) and one == other
+    return np.array_equal(one, other, equal_nan=True)
+
+
+def convert_copies(
+    modality: str, codec: Codec, code: int, files: Sequence[SourceFile], left: LeftOut
+) -> Encoded | None:
+    found = read_copies(MODALITIES[modality], code, files, left)
+    if found is None:
+        return None
+    if isinstance(found, Video):
+        return Encoded(code, found.frames, found.frame_shape, found.data)
+    return Encoded(code, len(found), found.shape[1:], encode_array(found, codec))
 
 
 def same_contents(modality: str, codec: Codec, one: Encoded, other: Encoded) -> bool:
@@ -63,19 +109,3 @@ def same_contents(modality: str, codec: Codec, one: Encoded, other: Encoded) -> 
         return False
     arrays = [decode_array(modality, sequence.member, codec) for sequence in (one, other)]
     return np.array_equal(arrays[0], arrays[1], equal_nan=True)
-
-
-def convert(modality: str, codec: Codec, code: int, name: str, data: bytes) -> Encoded:
-    if name.lower().endswith(".avi"):
-        return Encoded(code, count_frames(data), video_frame_shape(data), data)
-    declared = MODALITIES[modality]
-    array = declared.as_stored(load_array(data))
-    try:
-        check_form(modality, array.shape, array.dtype)
-    except DataError as error:
-        inexact = declared.is_image and array.dtype != declared.dtype
-        hint = "; other types must hold whole numbers from 0 to 255" if inexact else ""
-        raise OtherFormError(f"{error}{hint}") from None
-    member = encode_array(array, codec)
-    check_limits(size=len(member))  # noise grows when compressed
-    return Encoded(code, len(array), array.shape[1:], member)

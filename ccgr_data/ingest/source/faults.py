@@ -1,4 +1,4 @@
-"""Naming what could not be ingested."""
+"""Recording and listing the files that could not be ingested."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ from ccgr_data.catalog.keys import format_key
 from ccgr_data.store.format.manifest import Gap
 
 _LISTED_IN_FULL, _EXAMPLES = 20, 3
-# What differs between faults of one cause: figures, and quoted names.
+# What differs between faults of one cause: numbers and quoted names.
 _DETAILS = re.compile(r"\d[\d,]*|'[^']*'")
 
 
@@ -21,7 +21,7 @@ class LeftOut(NamedTuple):
 
 
 def printable(name: str) -> str:
-    """A file's name may hold bytes that are no text."""
+    """Escape the bytes of a file name that are not valid text."""
     return name.encode(errors="backslashreplace").decode()
 
 

@@ -1,24 +1,27 @@
-"""Every file of the sources, with the data grouped by shard. It is on disk: there are millions."""
+"""Listing the sources' files and grouping them by shard, in SQLite: there may be millions."""
 
 import hashlib
 import os
 import posixpath
 import sqlite3
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ccgr_data._runtime.ranks import Rank
+from ccgr_data._runtime.progress import progress
+from ccgr_data._runtime.ranks import Rank, gather
 from ccgr_data.catalog.keys import CELLS, Codes, parse_key
 from ccgr_data.errors import DataError
-from ccgr_data.ingest.leftovers import PACKED, leftover
 from ccgr_data.ingest.source import paths as layout
 from ccgr_data.ingest.source.archives import Entry, Source, SourceFile
 from ccgr_data.ingest.source.faults import gap, printable
 from ccgr_data.modalities import COMPANIONS
 from ccgr_data.store.format.manifest import Gap
+
+T = TypeVar("T")
 
 #: A source's number, and a folder in it.
 Folder = tuple[int, str]
@@ -40,10 +43,34 @@ class ShardFiles(NamedTuple):
     stamp: str  #: changes when any of the files does
 
 
-class Listing:
-    """This rank's share of the sources. Subjects are dealt out by their ID."""
+class Survey(NamedTuple):
+    """What the sources hold, over all ranks."""
 
-    def __init__(self, sources: Sequence[Source], rank: Rank, *, trust_folders: bool) -> None:
+    files: int
+    size: int
+    codes: Codes
+    modalities: set[str]
+    synthetic: set[bool]
+    faults: list[Gap]
+    ignored: int
+    ignored_files: list[str]
+
+
+class Listing:
+    """This rank's share of the sources. Subjects are assigned to ranks by their ID.
+
+    `extra` has the checked names given to `--modality`, whose files are listed too.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        rank: Rank,
+        *,
+        trust_folders: bool,
+        extra: Sequence[str] = (),
+    ) -> None:
+        self._extra = tuple(extra)
         self._sources, self._rank, self._trust_folders = sources, rank, trust_folders
         self._db = sqlite3.connect("")  # a temporary file that vanishes even after a kill
         self._db.executescript(_TABLES)
@@ -64,9 +91,9 @@ class Listing:
         return np.fromiter((code for (code,) in found), np.int32)
 
     def sort_leftovers(self, subjects: Mapping[Folder, Set[int]]) -> Iterator[str]:
-        """Add to `faults` the files that stand for missing data, and yield the others' names.
+        """Add the leftovers of missing data to `faults`, and yield the names of ignored files.
 
-        `subjects` is that attribute of every rank's listing, merged.
+        `subjects` is `Listing.subjects`, merged over all ranks.
         """
         anywhere = set[int]().union(*subjects.values())
         explained = {(number, posixpath.dirname(name)) for number, name in self.faults}
@@ -75,10 +102,11 @@ class Listing:
         for number, raw, cause, first, stop, modality, levels in rows:
             name, source = os.fsdecode(raw), self._sources[number]
             folder = (number, posixpath.dirname(name))
-            if cause is None or (cause == PACKED and source.path / name in named):
+            if cause is None or (cause == layout.PACKED and source.path / name in named):
                 is_fault = False
             elif stop - first >= CELLS:
-                # Beside other subjects, it must be unpacked there: they may be another modality.
+                # The archive's subjects must be in its own folder, if that has any subjects:
+                # those of another folder may be another modality.
                 packed = range(first // CELLS, stop // CELLS)
                 is_fault = subjects.get(folder, anywhere).isdisjoint(packed)
             else:
@@ -92,7 +120,7 @@ class Listing:
             )
 
     def without_copy(self, lost: Sequence[Gap]) -> list[Gap]:
-        """Those of this rank's lost sequences that the sources do not have."""
+        """This rank's lost sequences that the sources do not have."""
         return [
             sequence
             for sequence in lost
@@ -116,7 +144,7 @@ class Listing:
         self._db.close()
 
     def _has(self, first: int, stop: int, modality: str | None) -> bool:
-        """Whether there is a file of `modality` or, without one, of any that makes a sequence."""
+        """Whether these codes have a file of `modality` or, if None, of any but a companion."""
         query = "SELECT modality FROM files WHERE code >= ? AND code < ?"
         found = (name for (name,) in self._db.execute(query, (first, stop)))
         return modality in found if modality else any(name not in COMPANIONS for name in found)
@@ -153,11 +181,13 @@ class Listing:
         if not in_clutter and not layout.is_clutter(file):
             if entry.problem:
                 raise DataError(entry.problem)
-            found = layout.identify(path)
+            found = layout.identify(path, self._extra)
         if found is None:
             self._add_other(number, name, path, is_harmless=in_clutter)
         elif self._is_mine(subject := found[1] // CELLS):
-            if not self._trust_folders and (cause := layout.contradiction(file, found[1])):
+            if not self._trust_folders and (
+                cause := layout.contradiction(file, found[1], self._extra)
+            ):
                 self._add_fault(number, entry.name, cause, 0, *found)
                 return
             self.files += 1
@@ -170,7 +200,7 @@ class Listing:
 
     def _add_other(self, number: int, name: bytes, path: Sequence[str], is_harmless: bool) -> None:
         about: tuple[str | int | None, ...]
-        if not is_harmless and (left := leftover(path)):
+        if not is_harmless and (left := layout.leftover(path, self._extra)):
             subject = left.codes.start // CELLS
             about = (left.cause, left.codes.start, left.codes.stop, left.modality, left.levels)
         else:  # every rank sees what lies outside the walks' folders, so rank 0 counts that
@@ -189,7 +219,38 @@ class Listing:
         modality: str | None = None,
         code: int | None = None,
     ) -> None:
-        """Blame a file, or the folder that lies `levels` above it."""
+        """Record a fault of a file, or of the folder that lies `levels` above it."""
         parts = name.split("/")
         blamed = "/".join(parts[: max(0, len(parts) - levels)]) or name
         self.faults[number, blamed] = gap(blamed, cause, modality, code)
+
+
+def from_all(rank: Rank, value: T) -> list[T]:
+    """Each rank's value. One process may ingest alone even inside a process group."""
+    return gather(value) if rank.world_size > 1 else [value]
+
+
+def survey(listing: Listing, rank: Rank, *, list_ignored: bool) -> Survey:
+    """Scan this rank's share, and merge the results. Every rank must call this."""
+    with progress("Listing", None, show=rank.rank == 0) as advance:
+        listing.scan(advance)
+    subjects: dict[Folder, set[int]] = defaultdict(set)
+    for share in from_all(rank, listing.subjects):
+        for folder, found in share.items():
+            subjects[folder] |= found
+    ignored, names = 0, []
+    for name in listing.sort_leftovers(subjects):
+        ignored += 1
+        if list_ignored:
+            names.append(name)
+    faults = {place: gap for own in from_all(rank, listing.faults) for place, gap in own.items()}
+    return Survey(
+        files=sum(from_all(rank, listing.files)),
+        size=sum(from_all(rank, listing.size)),
+        codes=np.concatenate(from_all(rank, listing.codes())),
+        modalities=set[str]().union(*from_all(rank, listing.modalities)),
+        synthetic=set[bool]().union(*from_all(rank, listing.synthetic)),
+        faults=list(faults.values()),
+        ignored=sum(from_all(rank, ignored)),
+        ignored_files=sorted(name for own in from_all(rank, names) for name in own),
+    )

@@ -1,4 +1,4 @@
-"""Reading arrays out of pickles without running anything, not even NumPy's own unpickling code.
+"""Reading arrays from pickles and .npy files without running any code, not even NumPy's.
 
 Each name that NumPy puts in a pickle is replaced with an inert stand-in, and arrays are then built
 from the bytes with `np.frombuffer`. Any other name is refused.
@@ -13,19 +13,21 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from ccgr_data.errors import DataError
-from ccgr_data.store.format.limits import MAX_FRAMES, check_limits
+from ccgr_data.store.format.limits import MAX_BYTES, MAX_FRAMES, check_limits
 
 # A list of frames takes about 25 opcodes a frame.
 _MAX_OPCODES = 50 * MAX_FRAMES
-# Arrays never need these, and they hash their keys, which nested tuples can make endless.
+_MAX_AXES = 8
+# Arrays never need these opcodes. They hash their keys, and a deeply nested key crashes Python.
 _HASHING = {"DICT", "SETITEM", "SETITEMS", "ADDITEMS", "FROZENSET"}
 
 
 class OtherFormError(DataError):
-    """The pickle is not damaged, but holds something else than is wanted."""
+    """The file is not damaged, but does not hold the expected kind of array."""
 
 
 class _Dtype:
@@ -81,11 +83,16 @@ def _from_buffer(data: bytes, dtype: _Dtype, shape: Any, order: str, axes: Any =
 
 
 def load_array(data: bytes) -> NDArray[Any]:
-    """The array in a pickle. A list of equal frames is stacked."""
+    """The array in a pickle or an .npy file. It may be read-only.
+
+    A list of equal frames is stacked. A DataError's message reads on from the file's name.
+    """
     if not data:
         raise DataError("is empty")
     if data[0] == 0 and data.count(0) == len(data):
         raise DataError("is all NUL bytes, as an unfinished copy leaves a file")
+    if data.startswith(npy.MAGIC_PREFIX):
+        return _load_npy(data)
     try:
         if (end := _screen(data)) is not None:
             with suppress(EOFError, pickle.UnpicklingError):
@@ -98,8 +105,29 @@ def load_array(data: bytes) -> NDArray[Any]:
         raise DataError(f"is not a valid pickle of an array ({str(error)[:120]})") from None
 
 
+def _load_npy(data: bytes) -> NDArray[Any]:
+    """Unlike `np.load`, this compares the header's shape with the file before taking memory."""
+    stream = io.BytesIO(data)
+    try:
+        is_first_version = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(stream)
+    except Exception as error:  # NumPy lets the errors of Python's own parser through
+        raise DataError(f"is not a valid .npy file ({str(error)[:120]})") from None
+    if dtype.kind not in "biufc":
+        raise OtherFormError(f"holds an array of {str(dtype)[:20]!r}; only numbers are accepted")
+    if len(shape) > _MAX_AXES or not all(0 <= side <= MAX_BYTES for side in shape):
+        raise DataError("is not a valid .npy file (its shape is impossible)")
+    if 0 in shape:
+        raise OtherFormError("holds zero frames" if shape[0] == 0 else "holds empty frames")
+    if len(data) != (size := stream.tell() + math.prod(shape) * dtype.itemsize):
+        cause = "is cut short" if len(data) < size else "has more than one array"
+        raise DataError(f"{cause}: {len(data):,} bytes, where its header says {size:,}")
+    return np.ndarray(shape, dtype, data, stream.tell(), order="F" if fortran_order else "C")
+
+
 def _screen(data: bytes) -> int | None:
-    """Check what the unpickler would take on trust. Returns where a dict or set is first filled."""
+    """Check the sizes that the unpickler trusts. Returns where a dict or set is first filled."""
     stream = io.BytesIO(data)
     try:
         for count, (opcode, argument, position) in enumerate(pickletools.genops(stream)):
@@ -143,9 +171,12 @@ def _build(array: Any) -> NDArray[Any]:
         return array
     if not isinstance(array, _Array):
         raise OtherFormError(f"holds a {type(array).__name__}; only NumPy arrays are accepted")
-    if not re.fullmatch("[<>|=][biuf][1248]", kind := array.dtype.byte_order + array.dtype.name):
+    kind = array.dtype.byte_order + array.dtype.name
+    if not re.fullmatch("[<>|=]([biuf][1248]|c8|c16)", kind):
         raise OtherFormError(f"holds an array of {kind[:20]!r}; only numbers are accepted")
-    if len(array.shape) > 8 or not all(type(n) is int and 0 <= n < 2**63 for n in array.shape):
+    if len(array.shape) > _MAX_AXES or not all(
+        type(n) is int and 0 <= n < 2**63 for n in array.shape
+    ):
         raise ValueError("its shape is impossible")
     check_limits(size=math.prod(array.shape) * np.dtype(kind).itemsize)
     return np.frombuffer(array.data, kind).reshape(array.shape, order="F" if array.fortran else "C")
