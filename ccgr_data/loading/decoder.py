@@ -19,7 +19,7 @@ from ccgr_data.loading.rows import Members, Subset
 from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array
 from ccgr_data.store.format.index import Rows
-from ccgr_data.store.packed import Packed
+from ccgr_data.store.format.packed import Packed
 
 
 class Fetched(NamedTuple):

@@ -14,7 +14,7 @@ from ccgr_data.catalog.keys import Codes, unpack
 from ccgr_data.loading.decoder import Fetched
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.rows import Members, Subset
-from ccgr_data.store.packed import Packed
+from ccgr_data.store.format.packed import Packed
 
 T = TypeVar("T")
 

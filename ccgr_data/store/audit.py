@@ -15,12 +15,19 @@ from zlib_ng.zlib_ng import crc32
 
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities import Modality
 from ccgr_data.modalities.base import Shape
 from ccgr_data.store.format.codecs import Codec
+from ccgr_data.store.format.codecs.lz4_blocks import check_table
 from ccgr_data.store.format.index import Rows
 from ccgr_data.store.format.manifest import Shard
-from ccgr_data.store.format.members import decode_array, field_name, is_video
+from ccgr_data.store.format.members import (
+    content_checksum,
+    declaration,
+    decode_array,
+    field_name,
+    is_video,
+)
 from ccgr_data.store.format.shards import describe
 from ccgr_data.store.format.video import count_frames, video_frame_shape
 from ccgr_data.store.io.location import Location
@@ -44,8 +51,11 @@ def prepare_worker() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def audit_shard(location: Location, modality: str, codec: Codec, shard: Shard, rows: Rows) -> Audit:
+def audit_shard(
+    location: Location, modality: Modality | str, codec: Codec, shard: Shard, rows: Rows
+) -> Audit:
     """Decode every member that the index names, and see that the tar holds those and no others."""
+    modality = declaration(modality)
     faults: list[tuple[str | None, str]] = []
     with_nan, shapes = 0, Counter[Shape]()
     try:
@@ -54,11 +64,11 @@ def audit_shard(location: Location, modality: str, codec: Codec, shard: Shard, r
                 faults.append((None, "does not match its SHA-256 in the manifest"))
             # What webdataset should find: where each member is, and what its .json says.
             expected = {}
-            for code, offset, size, frames, checksum in rows.tolist():
+            for code, offset, size, frames, checksum, content, _ in rows.tolist():
                 key = format_key(code)
                 try:
                     shape, has_nan = _check_member(
-                        modality, codec, data[offset : offset + size], frames, checksum
+                        modality, codec, data[offset : offset + size], frames, checksum, content
                     )
                     with_nan += has_nan
                     shapes[shape] += 1
@@ -68,7 +78,7 @@ def audit_shard(location: Location, modality: str, codec: Codec, shard: Shard, r
             damaged = {key for key, _ in faults if key}
             faults += [
                 f
-                for f in _read_as_webdataset(modality, codec, data, expected)
+                for f in _read_as_webdataset(modality.name, codec, data, expected)
                 if f[0] not in damaged
             ]
     except DataError as error:
@@ -77,19 +87,22 @@ def audit_shard(location: Location, modality: str, codec: Codec, shard: Shard, r
 
 
 def _check_member(
-    modality: str, codec: Codec, member: bytes, frames: int, checksum: int
+    modality: Modality, codec: Codec, member: bytes, frames: int, checksum: int, content: int
 ) -> tuple[Shape, bool]:
     """Returns the shape of its frames, and whether it holds a NaN."""
     if crc32(member) != checksum:
         raise DataError(
             "does not match its checksum" if member else "lies past the end of the file"
         )
-    video = MODALITIES[modality].may_be_video and is_video(member)
+    video = modality.may_be_video and is_video(member)
     array = None if video else decode_array(modality, member, codec)
     if (found := count_frames(member) if array is None else len(array)) != frames:
         raise DataError(f"has {found} frames where the index says {frames}")
+    if content and content_checksum(member, codec) != content:
+        raise DataError("does not match its content checksum")
     if array is None:
         return video_frame_shape(member), False
+    check_table(member, frames, array[0].nbytes)
     return array.shape[1:], array.dtype.kind == "f" and bool(np.isnan(array).any())
 
 

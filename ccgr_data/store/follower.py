@@ -7,7 +7,7 @@ import numpy as np
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.format.index import Rows
-from ccgr_data.store.packed import Packed
+from ccgr_data.store.format.packed import Packed
 from ccgr_data.store.store import Store
 
 

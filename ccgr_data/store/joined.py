@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccgr_data.errors import DataError
-from ccgr_data.modalities.base import Array, Shape
+from ccgr_data.modalities.base import Array, Modality, Shape
 from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.members import header_size, read_header
-from ccgr_data.store.packed import Packed
+from ccgr_data.store.format.packed import Packed
 
 #: Frame numbers.
 Picks = NDArray[np.integer[Any]]
@@ -54,7 +54,7 @@ class Joined(NamedTuple):
 
     @classmethod
     def decode(
-        cls, modality: str, members: Packed, sizes: list[int], lengths: list[int], codec: Codec
+        cls, modality: Modality, members: Packed, sizes: list[int], lengths: list[int], codec: Codec
     ) -> "Joined | None":
         """None if the members are unlike or one is damaged. Decoding each alone tells which."""
         *offsets, total = accumulate(sizes, initial=0)

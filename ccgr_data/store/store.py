@@ -1,33 +1,38 @@
 """An open store: its manifest, its rows and its members."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.threads import read_ahead, stop_if_abandoned
 from ccgr_data.catalog.keys import CELLS, Codes, format_key
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.modalities import COMPANIONS, MODALITIES
+from ccgr_data.modalities import COMPANIONS, MODALITIES, Modality
 from ccgr_data.modalities.base import Array, Shape
+from ccgr_data.modalities.derived import Derived
 from ccgr_data.store.edition import looks_like_mini
 from ccgr_data.store.format.codecs import CODECS, Codec
+from ccgr_data.store.format.frame_shapes import FrameShapes, frame_shape_of
 from ccgr_data.store.format.index import Rows, decode_frame_shapes, decode_index
 from ccgr_data.store.format.limits import MAX_METADATA_BYTES
 from ccgr_data.store.format.manifest import MANIFEST, Contents, Manifest, parse_manifest
-from ccgr_data.store.format.members import Member, decode_array, is_video
+from ccgr_data.store.format.members import Member, content_checksum, decode_array, is_video
+from ccgr_data.store.format.packed import Packed
 from ccgr_data.store.format.video import decode_video
-from ccgr_data.store.frame_shapes import FrameShapes, frame_shape_of
 from ccgr_data.store.io.cache import Cache
 from ccgr_data.store.io.location import Location
 from ccgr_data.store.io.reader import Reader
 from ccgr_data.store.joined import Joined, Picks, View, groups, take
-from ccgr_data.store.packed import Packed
 from ccgr_data.store.ranges import Span
+
+T = TypeVar("T")
 
 _AT_ONCE = 16
 
@@ -55,6 +60,11 @@ class Store:
                 "or name another root, or set $CCGR_ROOT. demo:// has synthetic walkers to try."
             )
         self.manifest: Manifest = parse_manifest(data, f"{location}/{MANIFEST}")
+        #: The stored modalities, built-in and derived.
+        self.modalities: dict[str, Modality] = {
+            name: Derived(name, contents.derived) if contents.derived else MODALITIES[name]
+            for name, contents in self.manifest.modalities.items()
+        }
         self.shards = {
             modality: {shard.subject: shard for shard in contents.shards}
             for modality, contents in self.manifest.modalities.items()
@@ -101,8 +111,17 @@ class Store:
         if recorded := self.recorded_frame_shapes(modality):
             shapes = recorded.take(np.searchsorted(self.rows(modality)["code"], rows["code"]))
         else:
-            shapes = self._read_frame_shapes(modality, rows)
+            measure = partial(frame_shape_of, self.modalities[modality], codec=self.codec(modality))
+            shapes = FrameShapes.of(self._scan(modality, rows, measure, "Reading frame sizes"))
         return shapes.group(rows["code"])
+
+    def content_checksums(self, modality: str, rows: Rows) -> NDArray[np.uint32]:
+        """The rows' content checksums. Members that were written in format 1 or 2 are decoded."""
+        checksums = rows["content_checksum"].copy()
+        if (unknown := checksums == 0).any():
+            measure = partial(content_checksum, codec=self.codec(modality))
+            checksums[unknown] = self._scan(modality, rows[unknown], measure, "Reading contents")
+        return checksums
 
     def codes(self) -> Codes:
         """Every sequence that the store holds. A companion of other data adds none."""
@@ -132,11 +151,11 @@ class Store:
         `view` is applied first, so that what it cuts away is never copied.
         """
         with self._naming(modality, code):
-            if MODALITIES[modality].may_be_video and is_video(member):
+            if self.modalities[modality].may_be_video and is_video(member):
                 return view(
                     decode_video(member, range(frames) if picks is None else picks.tolist())
                 )
-            array = decode_array(modality, member, self.codec(modality))
+            array = decode_array(self.modalities[modality], member, self.codec(modality))
             if len(array) != frames:
                 raise DataError(f"has {len(array)} frames where the index says {frames}")
         return view(array) if picks is None else take(view(array), picks)
@@ -154,7 +173,9 @@ class Store:
         for run, sizes in groups(members, codec):
             joined = None
             if len(sizes) > 1:
-                joined = Joined.decode(modality, members[run], sizes, lengths[run], codec)
+                joined = Joined.decode(
+                    self.modalities[modality], members[run], sizes, lengths[run], codec
+                )
             if joined is None:
                 for n in range(run.start, run.stop):
                     stop_if_abandoned()  # a batch of video takes seconds
@@ -169,7 +190,7 @@ class Store:
         shards = self.shards[modality]
         return [
             Span(shards[code // CELLS], offset, size, checksum, code)
-            for code, offset, size, _, checksum in rows.tolist()
+            for code, offset, size, _, checksum, _, _ in rows.tolist()
         ]
 
     def _index(self, modality: str) -> tuple[Member, str]:
@@ -178,22 +199,26 @@ class Store:
         [data] = self.reader.read([Span(index, 0, index.size, index.checksum)])
         return data, f"{self.location}/{index.path}"
 
-    def _read_frame_shapes(self, modality: str, rows: Rows) -> FrameShapes:
-        def read(part: Rows) -> list[Shape]:
-            shapes = []
+    def _scan(
+        self, modality: str, rows: Rows, measure: Callable[[Member], T], title: str
+    ) -> list[T]:
+        """`measure` every member, for a fact that an old format's index lacks."""
+
+        def read(part: Rows) -> list[T]:
+            results = []
             for code, member in zip(part["code"].tolist(), self.read(modality, part), strict=True):
                 with self._naming(modality, code):
-                    shapes.append(frame_shape_of(modality, member, self.codec(modality)))
+                    results.append(measure(member))
             advance(len(part))
-            return shapes
+            return results
 
         parts = (rows[start : start + _AT_ONCE] for start in range(0, len(rows), _AT_ONCE))
         threads = cores() if self.location.folder else _AT_ONCE
         with (
-            progress("Reading frame sizes", len(rows)) as advance,
+            progress(title, len(rows)) as advance,
             closing(read_ahead(read, parts, threads, 2 * threads)) as results,
         ):
-            return FrameShapes.of(chain.from_iterable(results))
+            return list(chain.from_iterable(results))
 
     @contextmanager
     def _naming(self, modality: str, code: int) -> Iterator[None]:

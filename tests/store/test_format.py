@@ -102,8 +102,8 @@ def manifest_with(root, change):
 
 
 def test_a_newer_format_is_refused_by_name(root):
-    with pytest.raises(DataError, match=r"format version 3.*Upgrade"):
-        parse_manifest(manifest_with(root, lambda m: m.update(version=3, new=1)), "here")
+    with pytest.raises(DataError, match=r"format version 4.*Upgrade"):
+        parse_manifest(manifest_with(root, lambda m: m.update(version=4, new=1)), "here")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_manifest_cannot_point_outside_its_root(root, path):
 def test_a_damaged_manifest_gives_our_own_error(data):
     damaged = data.draw(mutations((FORMAT_1 / "manifest.json").read_bytes()))
     try:
-        assert parse_manifest(damaged, "here").version in (1, 2)
+        assert parse_manifest(damaged, "here").version in (1, 2, 3)
     except DataError as error:
         assert str(error).startswith("here ")
 

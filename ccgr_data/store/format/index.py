@@ -14,13 +14,25 @@ from ccgr_data.catalog.keys import CELLS, Codes, pack, unpack
 from ccgr_data.catalog.subjects import LAST_SUBJECT
 from ccgr_data.errors import DataError
 from ccgr_data.modalities.base import Shape
+from ccgr_data.store.format.frame_shapes import FrameShapes, format_shape, parse_shape
 from ccgr_data.store.format.limits import MAX_BYTES, MAX_FRAMES
 from ccgr_data.store.format.manifest import Contents
-from ccgr_data.store.frame_shapes import FrameShapes, format_shape, parse_shape
 
-#: One sequence: its code, its member's byte range, its length, and the CRC-32 of those bytes.
 ROW = np.dtype(
-    [("code", "<i4"), ("offset", "<i8"), ("size", "<i4"), ("frames", "<i4"), ("checksum", "<u4")]
+    [
+        ("code", "<i4"),
+        # The member's byte range in its subject's shard.
+        ("offset", "<i8"),
+        ("size", "<i4"),
+        ("frames", "<i4"),
+        # The CRC-32 of those bytes.
+        ("checksum", "<u4"),
+        # The CRC-32 of the .npy or video. 0 means unknown: formats 1 and 2 did not record it.
+        ("content_checksum", "<u4"),
+        # What identifies the sequence in a loader's state. It is the content checksum, except that
+        # a sequence from a format 1 or 2 store keeps the `checksum` that it had there.
+        ("state_checksum", "<u4"),
+    ]
 )
 #: An array of ROW, sorted by code.
 Rows = NDArray[np.void]
@@ -40,9 +52,11 @@ _SCHEMA = pa.schema(
         }.items()
     ]
 )
-_COPIED = _SCHEMA.names[3:]
-# Format 2 adds this column. Loading never needs it, so it is read on its own.
+# Loading never needs this column, so it is read on its own.
 _SHAPE = pa.field("frame_shape", _NAMES, nullable=False)
+_CONTENT = pa.field("content_checksum", pa.uint32(), nullable=False)
+_STATE = pa.field("state_checksum", pa.uint32(), nullable=False)
+_OPTIONAL = (_CONTENT, _STATE, _SHAPE)
 _GROUP_ROWS = 2**16
 
 
@@ -64,8 +78,13 @@ def rows_of(rows: Rows, subject: int) -> Rows:
 
 
 def encode_index(rows: Rows, shapes: Sequence[Shape] | None = None) -> bytes:
-    """Without each row's frame shape, the index is that of format 1."""
-    schema = _SCHEMA if shapes is None else _SCHEMA.append(_SHAPE)
+    """`shapes` is None if some rows come from format 1, which did not record frame shapes."""
+    schema = _SCHEMA.append(_CONTENT)
+    if (rows["state_checksum"] != rows["content_checksum"]).any():
+        schema = schema.append(_STATE)
+    copied = schema.names[3:]
+    if shapes is not None:
+        schema = schema.append(_SHAPE)
     sink = pa.BufferOutputStream()
     # Not compressed, so that no page can claim more memory than the file has bytes.
     with pq.ParquetWriter(
@@ -77,7 +96,7 @@ def encode_index(rows: Rows, shapes: Sequence[Shape] | None = None) -> bytes:
     ) as writer:
         for start in range(0, len(rows), _GROUP_ROWS):
             group = rows[start : start + _GROUP_ROWS]
-            columns = key_columns(group["code"]) | {name: group[name].copy() for name in _COPIED}
+            columns = key_columns(group["code"]) | {name: group[name].copy() for name in copied}
             if shapes is not None:
                 texts = map(format_shape, shapes[start : start + _GROUP_ROWS])
                 columns[_SHAPE.name] = pa.array(texts, _NAMES)
@@ -114,7 +133,8 @@ def decode_frame_shapes(data: bytes | memoryview, count: int, where: str) -> Fra
 def _opened(data: bytes | memoryview, where: str) -> Iterator[pq.ParquetFile]:
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
-        if file.schema_arrow not in (_SCHEMA, _SCHEMA.append(_SHAPE)):
+        present = [field for field in _OPTIONAL if field.name in file.schema_arrow.names]
+        if file.schema_arrow != pa.schema([*_SCHEMA, *present]):
             names = ", ".join(_SCHEMA.names)
             raise ValueError(f"its columns are not {names} of the expected types.")
         yield file
@@ -124,15 +144,18 @@ def _opened(data: bytes | memoryview, where: str) -> Iterator[pq.ParquetFile]:
 
 def _read(file: pq.ParquetFile, count: int) -> Rows:
     rows, filled = np.zeros(count, ROW), 0
-    for batch in file.iter_batches(_GROUP_ROWS, columns=_SCHEMA.names, use_threads=False):
+    names = [name for name in file.schema_arrow.names if name != _SHAPE.name]
+    for batch in file.iter_batches(_GROUP_ROWS, columns=names, use_threads=False):
         group = rows[filled : filled + len(batch)]
         filled += len(batch)
         if filled > count:
             break
         walks, views = _numbers(batch["walk"], catalog.walk), _numbers(batch["view"], catalog.view)
         group["code"] = pack(batch["subject"].to_numpy().astype(np.int32), walks, views)
-        for name in _COPIED:
+        for name in names[3:]:
             group[name] = batch[name].to_numpy()
+        if _STATE.name not in names:
+            group[_STATE.name] = group[_CONTENT.name if _CONTENT.name in names else "checksum"]
     if filled != count:
         raise ValueError(f"it does not have the {count:,} rows that the manifest lists.")
     return rows

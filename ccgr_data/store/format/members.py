@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
+from zlib_ng.zlib_ng import crc32
 
 from ccgr_data.errors import DataError
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities import MODALITIES, Modality
 from ccgr_data.modalities.base import Array, Shape
 from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.codecs import Member as Member
 from ccgr_data.store.format.limits import check_limits
 
-# NumPy pads a header to a multiple of 64 bytes, and those of our arrays take 128.
+# NumPy pads a header to a multiple of 64 bytes. Most take 128.
 _LONGEST_HEADER = 256
 
 
@@ -28,23 +29,33 @@ def field_name(modality: str, member: Member, codec: Codec) -> str:
     return f"{modality}.avi" if is_video(member) else f"{modality}.npy.{codec.extension}"
 
 
-def check_form(modality: str, shape: Shape, dtype: np.dtype[Any]) -> None:
+def declaration(modality: Modality | str) -> Modality:
+    """A name stands for the built-in modality."""
+    return MODALITIES[modality] if isinstance(modality, str) else modality
+
+
+def check_form(modality: Modality | str, shape: Shape, dtype: np.dtype[Any]) -> None:
     """Refuse an array that is not a sequence of this modality."""
-    declared = MODALITIES[modality]
+    declared = declaration(modality)
     if shape[:1] == (0,):
         raise DataError("holds zero frames")
-    if not declared.accepts(shape[1:], dtype) or min(shape) < 1:
-        raise DataError(f"holds {dtype} {shape}, but {modality} is {declared.expected}")
+    if not shape or not declared.accepts(shape[1:], dtype) or min(shape) < 1:
+        raise DataError(f"holds {dtype} {shape}, but {declared.name} is {declared.expected}")
     check_limits(frames=shape[0], size=math.prod(shape) * dtype.itemsize + 128)
 
 
 def encode_array(array: Array, codec: Codec) -> bytes:
-    buffer = io.BytesIO()
-    npy.write_array(buffer, np.ascontiguousarray(array), version=(1, 0), allow_pickle=False)
-    return codec.compress(buffer.getbuffer())
+    array, header = np.ascontiguousarray(array), io.BytesIO()
+    npy.write_array_header_1_0(header, npy.header_data_from_array_1_0(array))
+    return codec.compress_array(header.getvalue(), array)
 
 
-def decode_array(modality: str, member: Member, codec: Codec) -> Array:
+def content_checksum(member: Member, codec: Codec) -> int:
+    """The CRC-32 of a member's .npy or video, which is the same under any codec."""
+    return crc32(member if is_video(member) else codec.decompress(member))
+
+
+def decode_array(modality: Modality | str, member: Member, codec: Codec) -> Array:
     """The stored array, read-only."""
     data = codec.decompress(member)
     start = header_size(data)
@@ -54,7 +65,7 @@ def decode_array(modality: str, member: Member, codec: Codec) -> Array:
     return np.ndarray(shape, dtype, data, start)
 
 
-def array_shape(modality: str, member: Member, codec: Codec) -> Shape:
+def array_shape(modality: Modality | str, member: Member, codec: Codec) -> Shape:
     """The stored array's shape, from its header alone."""
     head = codec.head(member, _LONGEST_HEADER)
     return read_header(modality, head[: header_size(head)])[0]
@@ -65,7 +76,7 @@ def header_size(data: bytes | memoryview) -> int:
 
 
 @lru_cache(maxsize=4096)  # parsing a header takes a quarter as long as decompressing a sequence
-def read_header(modality: str, header: bytes) -> tuple[Shape, np.dtype[Any], int]:
+def read_header(modality: Modality | str, header: bytes) -> tuple[Shape, np.dtype[Any], int]:
     """The shape, type and size in bytes of the array that follows an .npy header."""
     stream = io.BytesIO(header)
     try:

@@ -3,25 +3,31 @@
 import hashlib
 import json
 import tarfile
-import zlib
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from ccgr_data.catalog import VIEWS, WALKS
 from ccgr_data.catalog.keys import format_key, unpack
 from ccgr_data.modalities.base import Shape
 from ccgr_data.store.format.codecs import Codec, Member
 from ccgr_data.store.format.index import ROW, Rows
-from ccgr_data.store.format.members import field_name
+from ccgr_data.store.format.members import content_checksum, field_name
 
 
 class Encoded(NamedTuple):
+    """A sequence that is ready to be written."""
+
     code: int
     frames: int
     frame_shape: Shape
     member: Member
+    #: If known, this saves decoding the member. 0 means unknown, as in the index.
+    content_checksum: int = 0
+    #: Its row's value, for a sequence that is kept or copied from a store.
+    state_checksum: int | None = None
 
 
 class Written(NamedTuple):
@@ -52,17 +58,19 @@ def write_shard(
 
     def write(*parts: Member) -> None:
         nonlocal position
-        data = b"".join(parts)
-        file.write(data)
-        digest.update(data)
-        position += len(data)
+        for data in parts:
+            file.write(data)
+            digest.update(data)
+            position += len(data)
 
     rows, shapes = [], []
-    for code, frames, shape, member in sequences:
+    for code, frames, shape, member, content, state in sequences:
         key, about = format_key(code), json.dumps(describe(code, frames)).encode()
         lead = _header(f"{key}.json", about) + about + _padding(about)
         lead += _header(f"{key}.{field_name(modality, member, codec)}", member)
-        rows.append((code, position + len(lead), len(member), frames, zlib.crc32(member)))
+        content = content or content_checksum(member, codec)
+        checksums = crc32(member), content, content if state is None else state
+        rows.append((code, position + len(lead), len(member), frames, *checksums))
         shapes.append(shape)
         write(lead, member, _padding(member))
     write(bytes(2 * tarfile.BLOCKSIZE))

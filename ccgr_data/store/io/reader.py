@@ -13,10 +13,10 @@ from ccgr_data._runtime.threads import stop_if_abandoned, waiting
 from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.format.manifest import File
+from ccgr_data.store.format.packed import Packed
 from ccgr_data.store.io.cache import Cache
 from ccgr_data.store.io.local import read_files
 from ccgr_data.store.io.location import Location
-from ccgr_data.store.packed import Packed
 from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Range, Span, merge, widen
 
 if TYPE_CHECKING:

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+from ccgr_data.modalities.base import Array
+
 Member = bytes | memoryview
 
 
@@ -18,6 +20,10 @@ class Codec(ABC):
     @abstractmethod
     def compress(self, data: Member) -> bytes:
         """One frame, which records the size of its content."""
+
+    def compress_array(self, npy_header: bytes, array: Array) -> bytes:
+        """The member for a contiguous array. It must decompress to the header and the array."""
+        return self.compress(npy_header + array.tobytes())
 
     @abstractmethod
     def decompress(self, frame: Member) -> bytes:

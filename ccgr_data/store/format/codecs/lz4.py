@@ -4,7 +4,9 @@ import lz4.frame
 import pyarrow as pa
 
 from ccgr_data.errors import DataError
+from ccgr_data.modalities.base import Array
 from ccgr_data.store.format.codecs.base import Codec, Member
+from ccgr_data.store.format.codecs.lz4_blocks import MIN_FRAME_BYTES, compress_frames
 from ccgr_data.store.format.limits import check_limits
 
 _MAGIC = b"\x04\x22\x4d\x18"
@@ -17,6 +19,11 @@ class LZ4(Codec):
 
     def compress(self, data: Member) -> bytes:
         return lz4.frame.compress(data, compression_level=6, store_size=True)
+
+    def compress_array(self, npy_header: bytes, array: Array) -> bytes:
+        if array[0].nbytes < MIN_FRAME_BYTES:
+            return super().compress_array(npy_header, array)
+        return compress_frames(npy_header, array)
 
     def decompress(self, frame: Member) -> bytes:
         try:
