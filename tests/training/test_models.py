@@ -1,7 +1,9 @@
 import copy
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,8 +12,8 @@ from ccgr_data import UsageError
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.models.gaitgl import generalised_mean
 from ccgr_data.training.models.gaitgraph2 import branches
-from ccgr_data.training.models.layers import Banded, conv, strip_pool
-from ccgr_data.training.models.timeline import _ROUNDING, LENGTH_ROUNDING, Timeline
+from ccgr_data.training.models.layers import Banded, conv, has_fused_convolution, strip_pool
+from ccgr_data.training.models.timeline import LENGTH_ROUNDING, STACK_ROUNDING, Timeline
 from tests import processes
 from tests.training.helpers import random_clips
 
@@ -26,7 +28,7 @@ PUBLISHED = {
     "gaitgraph": (319_530, (128,)),
     "gaitgraph2": (350_822, (128,)),
 }
-every_model = pytest.mark.parametrize("name", MODELS)
+every_model = pytest.mark.parametrize("name", PUBLISHED)  # BiggerGait has its own file
 
 
 def narrow(name):
@@ -117,20 +119,131 @@ def test_in_training_padding_reaches_no_statistic_and_no_gradient(name):
 
 
 @every_model
-def test_the_gpus_filler_frames_change_no_embedding_and_no_gradient(name, monkeypatch):
-    model = narrow(name).double().eval()
+@pytest.mark.parametrize("mode", ["train", "eval", "eval, with BatchNorm adapting"])
+def test_the_gpus_rounding_changes_no_output_statistic_or_gradient(name, mode, monkeypatch):
     clips, lengths = random_clips(name, [7, 3, 5])
-    clips = torch.cat([clips, clips], 1)  # room for the length to be rounded up
+    clips = torch.cat([clips, clips], 1).double()  # room for the length to be rounded up
     results = []
     for frames, length in ((1, 1), (32, 8)):
-        monkeypatch.setitem(_ROUNDING, "cpu", frames)
+        monkeypatch.setitem(STACK_ROUNDING, "cpu", frames)
         monkeypatch.setitem(LENGTH_ROUNDING, "cpu", length)
-        embeddings = model(clips.double(), lengths).embeddings
-        results.append(
-            [embeddings, *torch.autograd.grad(embeddings.sum(), next(model.parameters()))]
-        )
-    assert len(Timeline(lengths, clips.device, 7).stack(clips[:, None])) == 32
+        model = narrow(name).double().train(mode == "train")
+        for layer in model.modules():
+            if "adapting" in mode and hasattr(layer, "running_mean"):
+                layer.train()
+        embeddings = model(clips, lengths).embeddings
+        gradient = torch.autograd.grad(embeddings.sin().sum(), next(model.parameters()))
+        results.append([embeddings, gradient, model.state_dict()])
     torch.testing.assert_close(*results)
+
+
+@torch.no_grad()
+def test_a_gpus_stack_is_rounded_up_only_in_evaluation_mode(monkeypatch):
+    monkeypatch.setitem(STACK_ROUNDING, "cpu", 32)
+    model, counts = narrow("gaitbase"), []
+    model.stem[0].register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
+    for training in (True, False):
+        model.train(training)(*random_clips("gaitbase", [7, 3, 5]))
+    assert counts == [15, 32]
+
+
+@every_model
+def test_float32_gradients_are_those_of_float64(name, monkeypatch):
+    """Flat backgrounds and large batches are what a careless float32 sum gets wrong."""
+    # At a ReLU's kink, the least rounding switches a gradient on or off. A smooth one stands in.
+    for owner, relu in (
+        (torch.Tensor, "relu"),
+        (torch.Tensor, "relu_"),
+        (torch.nn.functional, "relu"),
+    ):
+        monkeypatch.setattr(owner, relu, lambda values, **_: torch.nn.functional.silu(values))
+    if "graph" in name:
+        clips = (random_clips(name, [60] * 64)[0] > 0.8) / 3
+    else:
+        blobs = torch.rand(6, 9, 16, 11, generator=torch.manual_seed(0)) > 0.8
+        clips = blobs.repeat_interleave(4, 2).repeat_interleave(4, 3).float()
+        clips *= torch.rand(clips.shape) + 1  # no ties for the maximum over time
+    gradients = []
+    for dtype in (torch.float32, torch.float64):
+        model = narrow(name).to(dtype)
+        embeddings = model(clips.to(dtype)).embeddings
+        (
+            embeddings * torch.randn(embeddings.shape, generator=torch.manual_seed(0))
+        ).sum().backward()
+        found = [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
+        gradients.append(torch.cat(found))
+    assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[1].norm()
+
+
+def test_cstls_classifier_starts_as_small_as_the_authors():
+    assert MODELS["cstl"](571).classifier[1].weight.std().item() == pytest.approx(0.0052, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["gaitbase", "deepgaitv2", "gaitgraph"])
+@torch.no_grad()
+def test_folding_removes_batchnorms_and_keeps_the_embeddings(name):
+    model = narrow(name).double()
+    clips, lengths = random_clips(name, [7, 3, 5])
+    model(clips.double(), lengths)  # so that the statistics are not the initial ones
+    expected, weights = model.eval()(clips.double(), lengths), len(model.state_dict())
+    assert model.declaration.fold_norms
+    for _ in range(2):
+        model.fold_norms()
+        torch.testing.assert_close(model(clips.double(), lengths), expected)
+    assert len(model.state_dict()) < 0.7 * weights
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules())
+
+
+@torch.no_grad()
+def test_cudnns_fused_convolution_is_not_called_on_amd_cards(monkeypatch):
+    on_gpu = SimpleNamespace(is_cuda=True)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda: True)
+    for hip, fused in ((None, True), ("6.2", False)):
+        monkeypatch.setattr(torch.version, "hip", hip)
+        assert has_fused_convolution(on_gpu) is fused
+
+
+@every_model
+@torch.no_grad()
+def test_an_export_gives_the_models_embeddings(name):
+    model = narrow(name).eval()
+    clips, lengths = random_clips(name, [7, 1, 4])
+    other, other_lengths = random_clips(name, [2, 7, 6], seed=1)
+    for traced, given in (((clips,), (other,)), ((clips, lengths), (other, other_lengths))):
+        exported = torch.export.export(model, traced, strict=False).module()
+        torch.testing.assert_close(exported(*given).embeddings, model(*given).embeddings)
+
+
+@every_model
+@torch.no_grad()
+def test_onnx_runtime_gives_the_models_embeddings(name, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, path = narrow(name).eval(), tmp_path / "model.onnx"
+    traced, given = (random_clips(name, [6, 6], seed)[0] for seed in (0, 1))
+    torch.onnx.export(model, (traced,), path, dynamo=True, verbose=False)
+    found = onnxruntime.InferenceSession(path).run(None, {"clips": given.numpy()})[0]
+    expected = model(given).embeddings.numpy()
+    assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
+
+
+def test_lengths_are_not_exported_in_training_mode():
+    with pytest.raises(UsageError, match=r"model\.eval\(\)"):
+        torch.export.export(narrow("gaitbase"), random_clips("gaitbase", [3, 2]), strict=False)
+
+
+@pytest.mark.parametrize("name", ["gaitbase", "gaitset", "gaitgl", "cstl"])
+@pytest.mark.filterwarnings("error")
+@torch.no_grad()
+def test_frames_unlike_those_of_training_are_not_taken_in_silence(name):
+    model, uncut = narrow(name).eval(), torch.zeros(1, 3, 64, 64)
+    with pytest.warns(UserWarning, match="got square frames"):
+        model(uncut)
+    model.expect_frames([64, 44])
+    with pytest.raises(UsageError, match=r"trained on frames of shape \(64, 44\); got .* 64, 64"):
+        model(uncut)
+    model(uncut[..., 10:-10])
+    model.expect_frames([64, 64])
+    model(uncut)
 
 
 def test_batchnorm_sees_each_real_frame_once():
@@ -154,7 +267,7 @@ def test_only_the_temporal_models_notice_the_order_of_frames(name):
 
 def test_pooling_over_time_has_the_values_and_gradients_of_pooling_each_clip():
     lengths = [4, 1, 3]
-    timeline = Timeline(torch.tensor(lengths), torch.device("cpu"), 4)
+    timeline = Timeline(torch.tensor(lengths), 3, 4, torch.device("cpu"))
     frames = torch.randn(8, 5, 2, generator=torch.manual_seed(0), requires_grad=True)
     for ours, plain in ((timeline.max, torch.amax), (timeline.mean, torch.mean)):
         results = ours(frames), torch.stack([plain(clip, 0) for clip in frames.split(lengths)])

@@ -17,6 +17,9 @@ OUTPUTS = {
     "gaitpart": [-0.16187079, -0.16187079],
     "gaitgl": [-6.0362633, 5.7039689, -7.1533707, 1.0206509],
     "gaitgraph": [-0.33706369, 0.37691984],
+    "gaitgraph2": [1.2809819, 0.5912288],
+    "cstl": [-0.4538558, -1.2792208, -1.0390265, 5.275857],
+    "geinet": [-4.370742, -0.17837051, -4.370742],  # its training logits depend on dropout
 }
 
 
@@ -39,7 +42,7 @@ def with_fixed_weights(model):
 @torch.no_grad()
 def outputs(name):
     model = with_fixed_weights(build_model(tiny(name), 3).double())
-    frame = (17, 3) if name == "gaitgraph" else (64, 44)
+    frame = (17, 3) if "graph" in name else (64, 44)
     clips, lengths = noise("clips", (3, 11, *frame)), torch.tensor([11, 2, 7])
     return [
         float((part * (noise("signs", part.shape) - 0.5)).sum())
@@ -51,4 +54,4 @@ def outputs(name):
 
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_outputs(name):
-    assert outputs(name) == pytest.approx(OUTPUTS[name], rel=1e-5)
+    assert outputs(name)[: len(OUTPUTS[name])] == pytest.approx(OUTPUTS[name], rel=1e-5)

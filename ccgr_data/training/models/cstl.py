@@ -1,6 +1,7 @@
 """CSTL (Huang et al., ICCV 2021). The CCGR authors released no code for it."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ccgr_data.training.losses import triplet_and_cross_entropy
-from ccgr_data.training.models.base import GaitModel
-from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, Declaration, Output
+from ccgr_data.training.models.base import BASELINE, GaitModel
+from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, Output
 from ccgr_data.training.models.layers import PartLinear, PartNorm, check_frame, conv, leaky, stage
 from ccgr_data.training.models.timeline import Timeline
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _part_conv(parts: int, inputs: int, outputs: int, window: int = 1) -> PartLinear:
-    """Each part's own convolution over time, on frames whose `window` is stacked as channels."""
+    """A temporal convolution for each part. Its input has `window` frames stacked as channels."""
     layer = PartLinear(parts, window * inputs, outputs)
     bound = math.sqrt(6 / (window * (inputs + parts * outputs)))  # Xavier's, for all parts as one
     nn.init.uniform_(layer.weight, -bound, bound)
@@ -27,7 +28,7 @@ def _part_conv(parts: int, inputs: int, outputs: int, window: int = 1) -> PartLi
 
 
 def _gate(parts: int, inputs: int, outputs: int, *, normed: bool) -> nn.Sequential:
-    """A narrow network whose result, after a sigmoid, weighs frames."""
+    """A bottleneck whose output, after a sigmoid, is the weight of each frame."""
     hidden = max(1, inputs // 16)
     return nn.Sequential(
         _part_conv(parts, inputs, hidden),
@@ -38,7 +39,7 @@ def _gate(parts: int, inputs: int, outputs: int, *, normed: bool) -> nn.Sequenti
 
 
 def _with_neighbours(clips: Tensor) -> Tensor:
-    """Each frame between the one before and the one after: `(N, C, T, P)` to `(N, 3C, T, P)`."""
+    """Stack each frame with the previous and next ones: `(N, C, T, P)` to `(N, 3C, T, P)`."""
     padded = functional.pad(clips, (0, 0, 1, 1))
     return torch.cat([padded[:, :, :-2], clips, padded[:, :, 2:]], 1)
 
@@ -56,9 +57,9 @@ def _weighted_mean(values: Tensor, scores: Tensor, timeline: Timeline, scales: i
 class CSTL(GaitModel):
     """Each row of the feature map is a part, seen at three scales of time and at its key frame."""
 
-    declaration = Declaration(
+    declaration = replace(
+        BASELINE,
         modalities=GREY_IMAGES,
-        handles_padding=True,
         recipe={**ADAM, "logit_scale": 1.0},
         mini_recipe={"steps": 80_000},
     )
@@ -81,29 +82,34 @@ class CSTL(GaitModel):
         self.salient = _part_conv(parts, stacked, channels)
         self.head = PartLinear(parts, stacked, embedding)
         self.classifier = nn.Sequential(PartNorm(channels * parts), conv(channels, classes, 1))
+        # The authors' Xavier initialisation takes its fans from a weight (1, channels, classes).
+        bound = math.sqrt(6 / (channels * classes + classes))
+        nn.init.uniform_(self.classifier[1].weight, -bound, bound)  # type: ignore[arg-type]
 
-    def arrange(self, clips: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def arrange(self, clips: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
         check_frame(self, clips, (self.height, clips.shape[-1]))
-        return clips[:, None], lengths
+        return self._as_grey(clips), lengths
 
     def encode(self, frames: Tensor, timeline: Timeline) -> Output:
         maps = self.backbone(frames)
-        each = maps.mean(3) + maps.amax(3)  # (frames, channels, parts), as is all that follows
-        once = self.short[0](timeline.across(_with_neighbours, each))
+        single = maps.mean(3) + maps.amax(3)  # (frames, channels, parts), as is all that follows
+        once = self.short[0](timeline.across(_with_neighbours, single))
         short = once + self.short[1](timeline.across(_with_neighbours, once))
-        long = timeline.spread(_weighted_mean(each, self.long_gate(each), timeline).to(each.dtype))
+        long = timeline.spread(
+            _weighted_mean(single, self.long_gate(single), timeline).to(single.dtype)
+        )
 
-        sums = torch.cat([each, each + short, each + short + long], 1)
+        sums = torch.cat([single, single + short, single + short + long], 1)
         overall = functional.leaky_relu(_weighted_mean(sums, self.scale_gate(sums), timeline, 3))
 
-        scales = torch.cat([each, short, long], 1)
+        scales = torch.cat([single, short, long], 1)
         scores = self.saliency(scales)
         salient = _weighted_mean(self.salient(scales), scores, timeline)
         best_frames = timeline.pad(scores.detach(), -math.inf).argmax(2, keepdim=True)
-        selected = timeline.pad(each).take_along_dim(best_frames, 2)[:, :, 0]
+        selected = timeline.pad(single).take_along_dim(best_frames, 2)[:, :, 0]
 
-        embeddings = self.head(torch.cat([overall, salient, selected], 1).to(each.dtype))
-        return Output(embeddings, self.classifier(salient.to(each.dtype)))
+        embeddings = self.head(torch.cat([overall, salient, selected], 1).to(single.dtype))
+        return Output(embeddings, self.classifier(salient.to(single.dtype)))
 
     def training_losses(
         self, output: Output, labels: Tensor, recipe: "Recipe"

@@ -19,7 +19,7 @@ _OPENGAIT_TEMPORAL_BLOCK = OPENGAIT_BLOCK | {
 
 
 class DeepGaitV2(ResNet):
-    """GaitBase with more blocks, which from the second stage on also look along time."""
+    """GaitBase with more blocks, which have temporal convolutions after the first stage."""
 
     declaration = replace(GaitBase.declaration, recipe={"slack": 4, "logit_scale": 16.0})
     depths = (1, 4, 4, 1)
@@ -32,7 +32,7 @@ class DeepGaitV2(ResNet):
         names = [f"layer{stage}.{place}" for stage, depth in later for place in range(depth)]
         for number, name in enumerate(names, 1):
             rules |= block_rules(number, name, _OPENGAIT_TEMPORAL_BLOCK)
-        # Their shortcuts are 3-D convolutions.
+        # OpenGait's shortcuts are 3-D convolutions.
         return {
             name: weight[..., None] if name.endswith("downsample.0.weight") else weight
             for name, weight in renamed(self, rules | OPENGAIT_HEAD).items()

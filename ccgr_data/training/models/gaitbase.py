@@ -1,18 +1,22 @@
 """GaitBase (Fan et al., CVPR 2023)."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
-from ccgr_data.training.models.declaration import GREY_IMAGES, MINI_SGD, Declaration
+from ccgr_data.training.models.base import BASELINE
+from ccgr_data.training.models.declaration import GREY_IMAGES, MINI_SGD
 from ccgr_data.training.models.renaming import renamed
 from ccgr_data.training.models.resnet import OPENGAIT_BLOCK, OPENGAIT_HEAD, ResNet, block_rules
 
 
 class GaitBase(ResNet):
-    """One block a stage, on each frame alone."""
+    """One block in each stage, with no temporal layers."""
 
-    declaration = Declaration(
+    declaration = replace(
+        BASELINE,
         modalities=GREY_IMAGES,
-        handles_padding=True,
+        fold_norms=True,
         recipe={"frames": (20, 40), "ordered": False, "logit_scale": 16.0},
         mini_recipe={**MINI_SGD, "augment": True},
         longest=720,

@@ -1,16 +1,17 @@
 """GaitGL (Lin, Zhang and Yu, ICCV 2021)."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ccgr_data.training.models.base import GaitModel
-from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, MINI_SGD, Declaration, Output
+from ccgr_data.training.models.base import BASELINE, GaitModel
+from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, MINI_SGD, Output
 from ccgr_data.training.models.layers import Banded, PartLinear, batch_norm, conv, leaky
 from ccgr_data.training.models.renaming import renamed
-from ccgr_data.training.models.timeline import Timeline, take_frames
+from ccgr_data.training.models.timeline import Timeline, is_exporting, take_frames
 
 _PARTS = 64
 _STRIDE = 3
@@ -40,9 +41,9 @@ class _GlobalLocal(nn.Module):
 class GaitGL(GaitModel):
     """3-D convolutions on the whole body and on its halves, pooled into 64 rows."""
 
-    declaration = Declaration(
+    declaration = replace(
+        BASELINE,
         modalities=GREY_IMAGES,
-        handles_padding=True,
         recipe={**ADAM, "logit_scale": 1.0},
         mini_recipe=MINI_SGD,
         flatten_on_full=True,
@@ -62,11 +63,15 @@ class GaitGL(GaitModel):
         self.head = nn.Sequential(PartLinear(_PARTS, last, last), batch_norm(last, 1))
         self.classifier = PartLinear(_PARTS, last, classes)
 
-    def arrange(self, clips: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        if lengths.min() < _STRIDE:  # repeat short clips whole until they fill one stride
-            repeated = lengths * -(-_STRIDE // lengths)
-            times = torch.arange(int(repeated.max())) % lengths[:, None]
-            clips, lengths = take_frames(clips, times), repeated
+    def arrange(self, clips: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Repeat short clips whole, until they fill one temporal stride."""
+        if lengths is None:
+            if clips.shape[1] < _STRIDE:
+                clips = torch.cat([clips] * -(-_STRIDE // clips.shape[1]), 1)
+        elif is_exporting() or lengths.min() < _STRIDE:
+            times = torch.arange(max(clips.shape[1], _STRIDE + 1)) % lengths[:, None]
+            repeats = (_STRIDE + lengths - 1) // lengths
+            clips, lengths = take_frames(clips, times), lengths * repeats
         return super().arrange(clips, lengths)
 
     def encode(self, frames: Tensor, timeline: Timeline) -> Output:

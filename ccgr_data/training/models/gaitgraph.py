@@ -1,5 +1,6 @@
 """GaitGraph (Teepe et al., ICIP 2021), in OpenGait's form."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -9,11 +10,11 @@ from torch.nn import functional
 
 from ccgr_data.training.augment import Draws, jitter_joints
 from ccgr_data.training.losses import contrastive_loss
-from ccgr_data.training.models.base import GaitModel
-from ccgr_data.training.models.declaration import Declaration, Output
+from ccgr_data.training.models.base import BASELINE, GaitModel
+from ccgr_data.training.models.declaration import Output
 from ccgr_data.training.models.graph import (
     Bottleneck,
-    GraphConv,
+    GraphStem,
     Pointwise,
     TemporalConv,
     as_frames,
@@ -31,9 +32,10 @@ _STRIDES = (1, 1, 2, 1, 2, 1)
 class GaitGraph(GaitModel):
     """A residual graph network on the 17 joints. Its embeddings have unit length and no parts."""
 
-    declaration = Declaration(
+    declaration = replace(
+        BASELINE,
         modalities=("pose",),
-        handles_padding=True,
+        fold_norms=True,
         recipe={
             "frames": 60,
             "augment": True,
@@ -48,7 +50,7 @@ class GaitGraph(GaitModel):
     def __init__(self, classes: int, width: float = 1.0) -> None:
         super().__init__(width)
         *channels, embedding = self.scaled(64, 64, 32, 128, 128, 256, 256, 128)
-        self.stem = nn.Sequential(nn.BatchNorm1d(3), GraphConv(3, channels[0]))
+        self.stem = GraphStem(3, channels[0])
         self.stem_temporal = TemporalConv(channels[0])
         self.blocks = nn.ModuleList(
             Bottleneck(*pair, stride)
@@ -56,7 +58,7 @@ class GaitGraph(GaitModel):
         )
         self.head = Pointwise(channels[-1], embedding)
 
-    def arrange(self, clips: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def arrange(self, clips: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
         check_poses(self, clips)
         return clips.movedim(-1, 1), lengths
 

@@ -1,5 +1,6 @@
 """GaitGraph2 (Teepe et al., CVPRW 2022), in OpenGait's form."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,11 +11,11 @@ from ccgr_data.catalog import JOINTS
 from ccgr_data.training.augment import Draws
 from ccgr_data.training.devices import send
 from ccgr_data.training.losses import distance_contrastive_loss
-from ccgr_data.training.models.base import GaitModel
-from ccgr_data.training.models.declaration import Declaration, Output
+from ccgr_data.training.models.base import BASELINE, GaitModel
+from ccgr_data.training.models.declaration import Output
 from ccgr_data.training.models.graph import (
     Bottleneck,
-    GraphConv,
+    GraphStem,
     Pointwise,
     TemporalConv,
     as_frames,
@@ -32,14 +33,15 @@ _PARENTS = torch.tensor([5, 0, 0, 1, 2, 0, 0, 5, 6, 7, 8, 5, 6, 11, 12, 13, 14])
 _OTHER_SIDE = torch.tensor([0, *(joint + joint % 2 * 2 - 1 for joint in range(1, len(JOINTS)))])
 
 
-def branches(poses: Tensor, lengths: Tensor) -> Tensor:
+def branches(poses: Tensor, lengths: Tensor | None) -> Tensor:
     """Joints, motion and bones, five channels each: `(N, T, 17, 3)` to `(N, T, 17, 15)`.
 
     The empty channels, and the missing x beside the last y of each, are as in the authors' code.
     """
     points, confidence = poses.nan_to_num(0, 0, 0).split([2, 1], 3)
     empty = torch.zeros_like(confidence)
-    has_motion = send(torch.arange(poses.shape[1]) < lengths[:, None] - 2, poses.device)
+    ends = poses.shape[1] if lengths is None else lengths[:, None]
+    has_motion = send(torch.arange(poses.shape[1])[None] < ends - 2, poses.device)
     step, two_steps = (
         (points.roll(-ahead, 1) - points).where(has_motion[:, :, None, None], 0) for ahead in (1, 2)
     )
@@ -57,9 +59,7 @@ def _swap_sides(poses: Tensor) -> Tensor:
 class _Branch(nn.Module):
     def __init__(self, wide: int, narrow: int) -> None:
         super().__init__()
-        self.graph = nn.Sequential(
-            nn.BatchNorm1d(_BRANCH_CHANNELS), GraphConv(_BRANCH_CHANNELS, wide)
-        )
+        self.graph = GraphStem(_BRANCH_CHANNELS, wide)
         self.temporal = TemporalConv(wide)
         self.block = Bottleneck(wide, narrow)
 
@@ -70,10 +70,10 @@ class _Branch(nn.Module):
 class GaitGraph2(GaitModel):
     """A graph network with a branch each for joints, motion and bones."""
 
-    declaration = Declaration(
+    declaration = replace(
+        BASELINE,
         modalities=("pose",),
         raw_pose=True,
-        handles_padding=True,
         half_precision=False,  # pixel coordinates need more digits than float16 has
         recipe={
             "batch": (48, 16),
@@ -98,7 +98,7 @@ class GaitGraph2(GaitModel):
         )
         self.head = Pointwise(last, embedding)
 
-    def arrange(self, clips: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def arrange(self, clips: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
         check_poses(self, clips)
         return branches(clips, lengths).movedim(-1, 1), lengths
 
@@ -127,7 +127,7 @@ class GaitGraph2(GaitModel):
         return {"contrastive": distance_contrastive_loss(output.embeddings, labels)}
 
     def test_embeddings(self, clips: Tensor, lengths: Tensor) -> Tensor:
-        """The central 60 frames as they are, reversed, and with sides swapped, joined: 384."""
+        """Joins the embeddings of the central 60 frames: plain, reversed, and sides swapped."""
         starts = (lengths - _FRAMES).clamp(min=0) // 2
         clips = take_frames(clips, (starts[:, None] + torch.arange(_FRAMES)) % lengths[:, None])
         views = torch.cat([clips, clips.flip(1), _swap_sides(clips)])

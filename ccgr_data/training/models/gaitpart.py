@@ -1,13 +1,14 @@
 """GaitPart (Fan et al., CVPR 2020)."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ccgr_data.training.models.base import GaitModel
-from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, MINI_SGD, Declaration, Output
+from ccgr_data.training.models.base import BASELINE, GaitModel
+from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, MINI_SGD, Output
 from ccgr_data.training.models.layers import Banded, PartLinear, conv, leaky, stage, strip_pool
 from ccgr_data.training.models.renaming import renamed
 from ccgr_data.training.models.timeline import Timeline
@@ -37,9 +38,9 @@ class _MicroMotion(nn.Module):
 class GaitPart(GaitModel):
     """Convolutions on horizontal bands, then short-range motion for each of 16 parts."""
 
-    declaration = Declaration(
+    declaration = replace(
+        BASELINE,
         modalities=GREY_IMAGES,
-        handles_padding=True,
         recipe={**ADAM, "slack": 10},
         mini_recipe=MINI_SGD,
     )
@@ -70,7 +71,7 @@ class GaitPart(GaitModel):
             for ours, number in layers.items()
         }
         rules["head.weight"] = "Head.fc_bin"
-        # They have a layer for each part where we have one grouped convolution.
+        # OpenGait has a layer for each part, and this model has one grouped convolution.
         for ours, theirs in (("short", "conv1d3x1"), ("long", "conv1d3x3")):
             for layer, number in (("squeeze", 0), ("expand", 2)):
                 rules[f"{ours}.{layer}"] = [

@@ -1,10 +1,12 @@
 """GaitSet (Chao et al., AAAI 2019)."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
-from ccgr_data.training.models.base import GaitModel
-from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, MINI_SGD, Declaration, Output
+from ccgr_data.training.models.base import BASELINE, GaitModel
+from ccgr_data.training.models.declaration import ADAM, GREY_IMAGES, MINI_SGD, Output
 from ccgr_data.training.models.layers import PartLinear, stage, strip_pool
 from ccgr_data.training.models.renaming import renamed
 from ccgr_data.training.models.timeline import Timeline
@@ -15,9 +17,9 @@ _PYRAMID = (16, 8, 4, 2, 1)
 class GaitSet(GaitModel):
     """Treats a clip as a set of frames, with a second branch on their running maximum."""
 
-    declaration = Declaration(
+    declaration = replace(
+        BASELINE,
         modalities=GREY_IMAGES,
-        handles_padding=True,
         recipe={**ADAM, "ordered": False},
         mini_recipe=MINI_SGD,
         flatten_on_full=True,

@@ -1,13 +1,14 @@
 """GEINet (Shiraga et al., ICB 2016). The CCGR authors released no code for it."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ccgr_data.training.losses import cross_entropy_loss
-from ccgr_data.training.models.base import GaitModel
-from ccgr_data.training.models.declaration import ADAM, Declaration, Output
+from ccgr_data.training.models.base import BASELINE, GaitModel
+from ccgr_data.training.models.declaration import ADAM, Output
 from ccgr_data.training.models.layers import check_frame
 from ccgr_data.training.models.timeline import Timeline
 
@@ -23,9 +24,9 @@ def _normalised(maps: Tensor) -> Tensor:
 class GEINet(GaitModel):
     """Two convolutions on the gait energy image: the mean of a clip's frames."""
 
-    declaration = Declaration(
+    declaration = replace(
+        BASELINE,
         modalities=("silhouette",),
-        handles_padding=True,
         recipe={**ADAM, "ordered": False, "logit_scale": 1.0},
         mini_recipe={"steps": 80_000},
     )
@@ -44,7 +45,7 @@ class GEINet(GaitModel):
             nn.init.kaiming_normal_(layer.weight)
             nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
-    def arrange(self, clips: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def arrange(self, clips: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
         check_frame(self, clips, self.frame)
         return clips[:, None], lengths
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ccgr_data.catalog import BONES, JOINTS
 from ccgr_data.errors import UsageError
-from ccgr_data.training.models.layers import conv
+from ccgr_data.training.models.layers import ConvNorm, apply_norm, conv
 from ccgr_data.training.models.timeline import Timeline
 
 _HOPS = 3
@@ -57,8 +57,8 @@ class Pointwise(nn.Conv1d):
         return functional.linear(rows, self.weight[:, :, 0], self.bias)
 
 
-def _normed(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(Pointwise(inputs, outputs), nn.BatchNorm1d(outputs))
+def _normed(inputs: int, outputs: int) -> ConvNorm:
+    return ConvNorm(Pointwise(inputs, outputs), nn.BatchNorm1d(outputs))
 
 
 class GraphConv(nn.Module):
@@ -74,14 +74,25 @@ class GraphConv(nn.Module):
         self.norm = nn.BatchNorm1d(outputs)
 
     def forward(self, rows: Tensor) -> Tensor:
-        # The weights and the edges are both small, so they are multiplied out first. A frame then
-        # takes one product, where mixing its joints afterwards would take a tiny one for each.
+        # The weights and the adjacency are both small, so they are combined first. All frames then
+        # need one matrix product, instead of a tiny product for each frame.
         edges = (self.adjacency * self.mask)[:_USED_HOPS]
         by_hop = self.conv.weight.view(_USED_HOPS, -1, rows.shape[1])
         weight = torch.einsum("hvw,hoi->wovi", edges, by_hop).flatten(2).flatten(0, 1)
         bias = edges.sum(1).T @ self.conv.bias.view(_USED_HOPS, -1)  # type: ignore[union-attr]
         mixed = functional.linear(rows.reshape(-1, weight.shape[1]), weight, bias.flatten())
-        return self.norm(mixed.view(len(rows), -1)).relu()
+        return apply_norm(self.norm, mixed.view(rows.shape[0], -1)).relu()
+
+
+class GraphStem(nn.Sequential):
+    """BatchNorm on the input, then a graph convolution."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(nn.BatchNorm1d(inputs), GraphConv(inputs, outputs))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        norm, graph = self
+        return graph(apply_norm(norm, rows))
 
 
 class TemporalConv(nn.Module):
@@ -93,7 +104,8 @@ class TemporalConv(nn.Module):
         self.norm = nn.BatchNorm1d(channels)
 
     def forward(self, rows: Tensor, before: Timeline, after: Timeline) -> Tensor:
-        return self.norm(as_rows(after.stack(self.conv(before.pad(as_frames(rows)))))).relu()
+        mixed = after.stack(self.conv(before.pad(as_frames(rows))))
+        return apply_norm(self.norm, as_rows(mixed)).relu()
 
 
 class Bottleneck(nn.Module):

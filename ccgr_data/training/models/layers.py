@@ -1,4 +1,4 @@
-"""Pieces that several models share."""
+"""Layers that several models share."""
 
 from typing import Any
 
@@ -14,17 +14,13 @@ class _Conv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
         if not maps.is_cpu or self.kernel_size != (1, 1):
             return super().forward(maps)
-        # The same result. On several threads, torch 2.13's backward pass of a narrow, strided,
-        # channels-last 1 x 1 convolution corrupts memory.
+        # On several threads, torch 2.13's backward pass of a narrow, strided, channels-last 1 x 1
+        # convolution corrupts memory. Slicing first gives the same result.
         kept = maps[..., :: self.stride[0], :: self.stride[1]]
         return functional.conv2d(kept, self.weight, self.bias, groups=self.groups)
 
 
-_CONVS: dict[int, Any] = {
-    1: nn.Conv1d,
-    2: _Conv2d,
-    3: nn.Conv3d,
-}
+_CONVS: dict[int, Any] = {1: nn.Conv1d, 2: _Conv2d, 3: nn.Conv3d}
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
@@ -49,25 +45,56 @@ def batch_norm(channels: int, axes: int) -> nn.Module:
     return layer
 
 
+def apply_norm(norm: nn.Module, features: Tensor) -> Tensor:
+    """`norm(features)`, for channels-last maps `(N, C, H, W)` or rows `(N, C)`.
+
+    In those layouts the CPU's kernel sums a whole batch in float32, one value after another, which
+    puts gradients off by several percent. With channels first it is accurate. This is a function
+    and not a subclass, so that the layer can still be converted to SyncBatchNorm.
+    """
+    if not (features.is_cpu and norm.training):
+        return norm(features)
+    if features.ndim == 2:
+        return norm(features.T.contiguous()[None])[0].T.contiguous()
+    # Flattening makes the gradient contiguous too, which the fast backward kernel needs.
+    flat = norm(features.contiguous()).flatten(1)
+    return flat.view(features.shape).contiguous(memory_format=torch.channels_last)
+
+
 def folded(convolution: nn.Module, norm: nn.Module) -> nn.Module:
     """One convolution that does the work of both layers in evaluation mode."""
+    if isinstance(norm, nn.Identity):  # folded already
+        return convolution
     return fuse_conv_bn_eval(convolution, norm)  # type: ignore[type-var,arg-type]
 
 
-def relu_after(layers: nn.Sequential, maps: Tensor, plus: Tensor | None = None) -> Tensor:
-    """`relu(layers(maps) + plus)`, for a convolution and its BatchNorm.
+def has_fused_convolution(maps: Tensor) -> bool:
+    """Whether cuDNN can fuse a convolution with its ReLU here. `is_cuda` is true on AMD too."""
+    on_nvidia = maps.is_cuda and torch.version.hip is None and torch.backends.cudnn.enabled
+    in_float16 = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.float16
+    return on_nvidia and in_float16 and not torch.is_grad_enabled()
 
-    Once the BatchNorm is folded in, cuDNN does it all in one pass over memory instead of four.
-    """
-    convolution, norm = layers
-    if maps.is_cuda and isinstance(convolution, nn.Conv2d) and isinstance(norm, nn.Identity):
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else maps.dtype
-        maps, weight, bias = (x.to(dtype) for x in (maps, convolution.weight, convolution.bias))  # type: ignore[union-attr]
-        form: Any = (convolution.stride, convolution.padding, convolution.dilation, 1)
+
+class ConvNorm(nn.Sequential):
+    """A convolution and its BatchNorm."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        convolution, norm = self
+        return apply_norm(norm, convolution(features))
+
+    def relu(self, maps: Tensor, plus: Tensor | None = None) -> Tensor:
+        """`relu(self(maps) + plus)`. After folding, cuDNN does it in one pass over memory."""
+        layer, norm = self
+        if not (isinstance(norm, nn.Identity) and has_fused_convolution(maps)):
+            return (self(maps) if plus is None else self(maps).add_(plus)).relu_()
+        maps, weight, bias = (tensor.half() for tensor in (maps, layer.weight, layer.bias))  # type: ignore[arg-type]
+        geometry: Any = (layer.stride, layer.padding, layer.dilation, 1)
         if plus is None:
-            return torch.cudnn_convolution_relu(maps, weight, bias, *form)
-        return torch.cudnn_convolution_add_relu(maps, weight, plus, 1, bias, *form)
-    return (layers(maps) if plus is None else layers(maps).add_(plus)).relu_()
+            return torch.cudnn_convolution_relu(maps, weight, bias, *geometry)
+        return torch.cudnn_convolution_add_relu(maps, weight, plus, 1, bias, *geometry)
+
+    def fold_norm(self) -> None:
+        self[0], self[1] = folded(*self), nn.Identity()
 
 
 def leaky(*layers: nn.Module) -> nn.Sequential:
@@ -82,7 +109,7 @@ def stage(inputs: int, outputs: int, *, first_size: int = 3, pool: bool = True) 
 
 
 def check_frame(model: nn.Module, clips: Tensor, frame: tuple[int, int]) -> None:
-    """For a model whose weights fix the size of its input."""
+    """Refuse other frame sizes, for a model whose weights fix the size."""
     if clips.shape[2:] != frame:
         raise UsageError(
             f"This {type(model).__name__} takes clips (N, T, {frame[0]}, {frame[1]}); got "
@@ -135,7 +162,7 @@ class PartNorm(nn.Module):
 
 
 class BNNeck(PartNorm):
-    """That BatchNorm, then a cosine classifier for each part."""
+    """`PartNorm`, then a cosine classifier for each part."""
 
     def __init__(self, parts: int, channels: int, classes: int) -> None:
         super().__init__(channels * parts)

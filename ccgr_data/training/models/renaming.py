@@ -1,4 +1,4 @@
-"""Giving a model's weights the names that another program has for them."""
+"""A model's weights under OpenGait's names."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ def renamed(model: nn.Module, rules: Mapping[str, str | Sequence[str]]) -> dict[
     """Views of the model's weights under other names, so that one table serves both directions.
 
     A rule gives the other name of a layer, or of one weight. With several names, each gets an
-    equal share of the first axis. Rules for layers that the model lacks are passed over.
+    equal share of the first axis. Rules for layers that the model lacks are ignored.
     """
     views: dict[str, Tensor] = {}
     state = model.state_dict()

@@ -1,4 +1,4 @@
-"""The residual network that GaitBase and DeepGaitV2 both are."""
+"""The residual network of GaitBase and DeepGaitV2, whose blocks BiggerGait uses too."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -9,11 +9,12 @@ from ccgr_data.training.models.base import GaitModel
 from ccgr_data.training.models.declaration import Output
 from ccgr_data.training.models.layers import (
     BNNeck,
+    ConvNorm,
     PartLinear,
+    apply_norm,
     batch_norm,
     conv,
     folded,
-    relu_after,
     strip_pool,
 )
 from ccgr_data.training.models.timeline import Timeline
@@ -38,33 +39,34 @@ OPENGAIT_HEAD = {
 
 
 def block_rules(number: int, name: str, layers: Mapping[str, str]) -> dict[str, str]:
-    """The renaming of one block's layers, where the other program calls the block `name`."""
+    """The renaming rules for one block's layers, where OpenGait calls the block `name`."""
     return {f"blocks.{number}.{ours}": f"{name}.{theirs}" for ours, theirs in layers.items()}
 
 
-def _normed(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(conv(inputs, outputs, size, size, stride=stride), batch_norm(outputs, 2))
+def conv_norm(inputs: int, outputs: int, size: int, stride: int = 1) -> ConvNorm:
+    return ConvNorm(conv(inputs, outputs, size, size, stride=stride), batch_norm(outputs, 2))
 
 
-class _Block(nn.Module):
-    """A ResNet basic block. With `temporal`, a convolution along time joins in the middle."""
+class Block(nn.Module):
+    """A ResNet basic block. With `temporal`, a temporal convolution is added in the middle."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, temporal: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, temporal: bool = False) -> None:
         super().__init__()
-        self.first = _normed(inputs, outputs, 3, stride)
-        self.second = _normed(outputs, outputs, 3)
+        self.first = conv_norm(inputs, outputs, 3, stride)
+        self.second = conv_norm(outputs, outputs, 3)
         same = inputs == outputs and stride == 1
-        self.shortcut = nn.Identity() if same else _normed(inputs, outputs, 1, stride)
+        self.shortcut = nn.Identity() if same else conv_norm(inputs, outputs, 1, stride)
         self.temporal = conv(outputs, outputs, 3, 1, 1) if temporal else None
         self.temporal_norm = batch_norm(outputs, 2) if temporal else nn.Identity()
 
     def forward(self, frames: Tensor, timeline: Timeline) -> Tensor:
-        maps = relu_after(self.first, frames)
+        maps = self.first.relu(frames)
         if self.temporal is not None:
-            maps = self.temporal_norm(timeline.across(self.temporal, maps)).add_(maps).relu_()
-        return relu_after(self.second, maps, plus=self.shortcut(frames))
+            motion = apply_norm(self.temporal_norm, timeline.across(self.temporal, maps))
+            maps = motion.add_(maps).relu_()
+        return self.second.relu(maps, plus=self.shortcut(frames))
 
-    def fold_norms(self) -> None:
+    def fold_temporal_norm(self) -> None:
         if self.temporal is not None:
             self.temporal = folded(self.temporal, self.temporal_norm)
             self.temporal_norm = nn.Identity()
@@ -73,7 +75,7 @@ class _Block(nn.Module):
 class ResNet(GaitModel):
     """Four stages of blocks on each frame, the maximum over time, and 16 horizontal parts."""
 
-    #: For each stage, its number of blocks and whether they also look along time.
+    #: For each stage, its number of blocks and whether they have a temporal convolution.
     depths: ClassVar[tuple[int, ...]]
     temporal: ClassVar[tuple[bool, ...]]
 
@@ -81,20 +83,25 @@ class ResNet(GaitModel):
         super().__init__(width)
         *stages, embedding = self.scaled(64, 128, 256, 512, 256)
         inputs = stages[0]
-        self.stem = _normed(1, inputs, 3)
+        self.stem = conv_norm(1, inputs, 3)
         self.blocks = nn.ModuleList()
         for outputs, depth, stride, temporal in zip(
             stages, self.depths, _STRIDES, self.temporal, strict=True
         ):
-            self.blocks.append(_Block(inputs, outputs, stride, temporal))
-            self.blocks.extend(_Block(outputs, outputs, 1, temporal) for _ in range(depth - 1))
+            self.blocks.append(Block(inputs, outputs, stride, temporal))
+            self.blocks.extend(Block(outputs, outputs, 1, temporal) for _ in range(depth - 1))
             inputs = outputs
         self.head = PartLinear(_PARTS, inputs, embedding)
         self.neck = BNNeck(_PARTS, embedding, classes)
 
     def encode(self, frames: Tensor, timeline: Timeline) -> Output:
-        frames = relu_after(self.stem, frames)
+        frames = self.stem.relu(frames)
         for block in self.blocks:
             frames = block(frames, timeline)
         embeddings = self.head(strip_pool(timeline.max(frames), _PARTS))
         return Output(embeddings, self.neck(embeddings))
+
+    def fold_norms(self) -> None:
+        super().fold_norms()
+        for block in self.blocks:
+            block.fold_temporal_norm()  # type: ignore[operator]

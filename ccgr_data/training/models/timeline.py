@@ -1,16 +1,23 @@
 """Clips of unequal length, held as one stack of frames with no padding."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ccgr_data.training.devices import send
 
-# cuDNN plans and torch compiles anew for each shape. So on a GPU, the frames in a stack and in a
-# padded clip are rounded up to multiples of these.
-_ROUNDING = {"cuda": 64}
+# cuDNN builds a plan for each new shape. So on a GPU, the number of frames in a stack and the
+# length of a padded clip are rounded up to multiples of these.
+STACK_ROUNDING = {"cuda": 64}
 LENGTH_ROUNDING = {"cuda": 8}
+
+
+def is_exporting() -> bool:
+    """True while a graph is being traced, so that the values in `lengths` cannot be read."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def take_frames(clips: Tensor, times: Tensor) -> Tensor:
@@ -22,30 +29,46 @@ class Timeline:
     """Says which frames of a stack `(F, C, ...)` belong to which clip.
 
     Models keep their features stacked, so BatchNorm never sees padding and no work is spent on it.
-    Only a layer that looks along time gets padded clips `(N, C, T, ...)`, and there the padding
-    is the same as the layer's own.
+    Only a temporal layer gets padded clips `(N, C, T, ...)`, filled with its own padding value.
 
     `lengths` stays on the CPU, so nothing here waits for the GPU. Channels are last in memory,
     so for clips of one length `stack` and `pad` are views.
     """
 
-    def __init__(self, lengths: Tensor, device: torch.device, room: int) -> None:
-        """`room` is the number of frames in each padded clip, real or not."""
-        self.lengths = lengths
-        self.device = device
-        self.count = len(lengths)
-        longest = int(lengths.max())
-        self.longest = min(room, longest + -longest % LENGTH_ROUNDING.get(device.type, 1))
-        self.ragged = int(lengths.min()) < self.longest
-        if not self.ragged:
+    def __init__(
+        self,
+        lengths: Tensor | None,
+        count: int,
+        padded_length: int,
+        device: torch.device,
+        *,
+        filler: bool = False,
+    ) -> None:
+        """For `count` clips of `padded_length` frames. Without `lengths`, all frames are real.
+
+        With `filler`, a GPU's stack is rounded up with repeated frames, which are never pooled.
+        """
+        self.count, self.longest, self.device = count, padded_length, device
+        self.ragged = lengths is not None
+        if lengths is None:
             return
+        if not is_exporting():
+            longest = int(lengths.max())
+            longest += -longest % LENGTH_ROUNDING.get(device.type, 1)
+            self.longest = min(padded_length, longest)
+            self.ragged = int(lengths.min()) < self.longest
+            if not self.ragged:
+                return
         times = torch.arange(self.longest)
         real = times < lengths[:, None]
-        slots = real.flatten().nonzero()[:, 0]
-        # The filler repeats a few real frames from all over the batch, and is never pooled.
-        filler = torch.linspace(0, len(slots) - 1, -len(slots) % _ROUNDING.get(device.type, 1))
-        slots = torch.cat([slots, slots[filler.long()]])
-        starts = lengths.cumsum(0) - lengths
+        if is_exporting():  # no shape may depend on the lengths, so the padding is stacked too
+            slots = torch.arange(count * self.longest)
+            starts = slots[:: self.longest]
+        else:
+            slots, starts = real.flatten().nonzero()[:, 0], lengths.cumsum(0) - lengths
+            if filler:
+                slots = functional.pad(slots, (0, -len(slots) % STACK_ROUNDING.get(device.type, 1)))
+        self._lengths, self._filler = lengths, filler
         self._slots = send(slots, device)
         self._padding = send(~real, device)
         self._rows = send(starts[:, None] + torch.minimum(times, lengths[:, None] - 1), device)
@@ -68,16 +91,16 @@ class Timeline:
     def across(
         self, layer: Callable[[Tensor], Tensor], frames: Tensor, fill: float = 0.0
     ) -> Tensor:
-        """Apply one layer along time. It must keep the length, and itself pad with `fill`."""
+        """Apply a temporal layer. It must keep the length, and its own padding must be `fill`."""
         return self.stack(layer(self.pad(frames, fill)))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator,misc]
     def strided(self, stride: int, *, partial: bool) -> "Timeline":
         """The timeline after a stride in time. `partial`: a last, short window gives a frame."""
         extra = partial * (stride - 1)
-        return Timeline(
-            (self.lengths + extra) // stride, self.device, (self.longest + extra) // stride
-        )
+        sizes = (self.count, (self.longest + extra) // stride, self.device)
+        if not self.ragged:
+            return Timeline(None, *sizes)
+        return _eager_timeline((self._lengths + extra) // stride, *sizes, filler=self._filler)
 
     def spread(self, values: Tensor) -> Tensor:
         """Each clip's value `(N, C, ...)`, repeated at each of its frames."""
@@ -90,7 +113,7 @@ class Timeline:
         frames = frames.movedim(1, -1)
         if not frames.requires_grad:
             return frames[self._rows].amax(1).movedim(-1, 1)
-        # Finding the winners first keeps the padded copy out of the backward pass.
+        # Taking the argmax first keeps the padded copy out of the backward pass.
         winners = frames.detach()[self._rows].max(1).indices
         return frames.gather(0, winners + _align(self._rows[:, 0], frames.ndim)).movedim(-1, 1)
 
@@ -99,6 +122,12 @@ class Timeline:
         if not self.ragged:
             return self.pad(frames).mean(2)
         return self.pad(frames).sum(2) / _align((~self._padding).sum(1), frames.ndim)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator,misc]
+def _eager_timeline(lengths: Tensor, *sizes: Any, filler: bool) -> Timeline:
+    """Compiling would specialise on the values of `lengths`."""
+    return Timeline(lengths, *sizes, filler=filler)
 
 
 def _align(tensor: Tensor, ndim: int) -> Tensor:
