@@ -22,17 +22,21 @@ from ccgr_data.errors import UsageError
 from ccgr_data.ingest.receipts import JOURNAL
 from ccgr_data.interop.opengait_config import read_config
 from ccgr_data.loading.rows import Subset
-from ccgr_data.modalities import COMPANIONS, MODALITIES
-from ccgr_data.modalities.base import Array
+from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities.base import Array, Fit
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store.format.manifest import MANIFEST
 from ccgr_data.store.format.members import is_video
+from ccgr_data.store.format.video import decode_video
 from ccgr_data.store.partition import read_partition
 from ccgr_data.store.urls import local_path, root_url
 
 #: A label, a type, a view and a list of paths.
 Info = list[str | list[str]]
 Item = tuple[list[Array], Info]
+
+# The frames that OpenGait's organising script makes from a video, for BigGait.
+_BIGGAIT = Fit(128, 128, "area")
 
 
 class DataSet(Dataset[Item]):
@@ -91,16 +95,18 @@ class DataSet(Dataset[Item]):
 
     def __getitem__(self, index: int) -> Item:
         subset, number = self._subset, self._order[index]
-        members, arrays = subset.read(np.array([number])), {}
-        for name, [member] in members.items():
+        store, arrays = subset.store, {}
+        for name, [member] in subset.read(np.array([number])).items():
             row = subset.stored[name][number]
-            array = subset.store.decode(name, int(row["code"]), int(row["frames"]), member)
-            arrays[name] = MODALITIES[name].as_loaded(array)
-        for name in subset.rows.keys() & COMPANIONS.keys():
-            companion = COMPANIONS[name]
-            if (source := companion.describes) in members and is_video(members[source][0]):
-                arrays[name] = companion.measure(arrays[source])
-                arrays[source] = companion.organise(arrays[source])
+            code, frames = int(row["code"]), int(row["frames"])
+            if name == "rgb" and "ratios" in subset.rows and is_video(member):
+                ratios = np.empty((frames, 2), np.int64)
+                arrays[name] = decode_video(member, range(frames), _BIGGAIT, ratios=ratios)
+                arrays["ratios"] = ratios
+            elif name not in arrays:
+                arrays[name] = store.modalities[name].as_loaded(
+                    store.decode(name, code, frames, member)
+                )
         for name in self._config.binary:
             arrays[name] = (arrays[name] > 0) * np.uint8(255)
         inputs = [np.require(arrays[name], None, ["C", "W"]) for name in self._config.modalities]
@@ -113,7 +119,7 @@ class DataSet(Dataset[Item]):
 
 
 def _holds_other_data(root: Root) -> bool:
-    """Whether `root` is a local folder of folders, with no trace of a store.
+    """Whether `root` is a local folder of folders, with no part of a store in it.
 
     Any other root is opened as a store, whose errors say what is wrong with it.
     """

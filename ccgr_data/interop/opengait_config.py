@@ -7,7 +7,7 @@ from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.catalog.names import choose, unknown
 from ccgr_data.catalog.selection import Selection, as_list
 from ccgr_data.errors import UsageError
-from ccgr_data.modalities import MODALITIES, modality_named
+from ccgr_data.modalities import MODALITIES, modality_name
 from ccgr_data.modalities.images import GreyImages
 
 _REQUIRED = ("dataset_root", "dataset_partition")
@@ -45,7 +45,7 @@ def read_config(data_cfg: Mapping[str, Any], training: bool) -> Config:
     modalities = _modalities("sil" if in_use is None else in_use)
     filters = Selection(**{key: data_cfg.get(key) for key in FILTERS}).filters
     unequal = choose("value of unequal", data_cfg.get("unequal") or "refuse", ("refuse", "skip"))
-    is_fork = isinstance(in_use, str)
+    is_fork = isinstance(in_use, str)  # the dataset authors' fork has no lists here
     return Config(
         modalities=modalities,
         binary=_grey(modalities) if _is_on(data_cfg, "binary") else [],
@@ -63,11 +63,11 @@ def _is_on(data_cfg: Mapping[str, Any], key: str) -> bool:
 
 
 def _grey(modalities: list[str]) -> list[str]:
-    grey = [name for name in modalities if isinstance(MODALITIES[name], GreyImages)]
+    grey = [name for name in modalities if isinstance(MODALITIES.get(name), GreyImages)]
     if not grey:
         raise UsageError(
-            f"`binary: true` is for grey images, but data_in_use has only {', '.join(modalities)}. "
-            "Set it to false."
+            f"`binary: true` is for silhouettes and parsing maps, but data_in_use has only "
+            f"{', '.join(modalities)}. Set it to false."
         )
     return grey
 
@@ -81,4 +81,4 @@ def _modalities(data_in_use: object) -> list[str]:
             f"Got {data_in_use!r}. In OpenGait's configurations for Mini, FoundationGait's "
             "[False, False, True] becomes [sil], and BigGait's [1, 0] becomes [rgb, ratios]."
         )
-    return list(map(modality_named, names))
+    return list(map(modality_name, names))

@@ -17,7 +17,8 @@ class Fit(NamedTuple):
 
     height: int
     width: int
-    mode: RGBFit = "stretch"
+    #: "area" is for the OpenGait adapter: it stretches the content with OpenCV's INTER_AREA.
+    mode: RGBFit | Literal["area"] = "stretch"
 
 
 class Modality(ABC):
@@ -77,10 +78,6 @@ class Companion(Modality):
     @abstractmethod
     def measure(self, clip: Array) -> Array:
         """Its frames, from those of a video."""
-
-    @abstractmethod
-    def organise(self, clip: Array) -> Array:
-        """A video's frames as OpenGait's organising script stores them beside this modality."""
 
 
 def without_loss(array: Array, dtype: type[np.generic]) -> Array:

@@ -6,15 +6,8 @@ import numpy as np
 from PIL import Image
 
 from ccgr_data.modalities.base import Array, Fit, Shape
+from ccgr_data.modalities.fitting import fit_frames, interleaved
 from ccgr_data.modalities.images import Images, in_square
-
-_CONTENT = [0] * 16 + [255] * 240  # grey above 15; video compression leaves padding not quite black
-
-
-def content_of(frame: Array) -> Image.Image:
-    """A frame without its padding. One that is all black stays whole."""
-    image = Image.merge("RGB", [Image.fromarray(channel) for channel in frame])
-    return image.crop(image.convert("L").point(_CONTENT).getbbox())
 
 
 class RGB(Images):
@@ -27,12 +20,14 @@ class RGB(Images):
         return len(frame) == 3 and frame[0] == 3 and dtype == np.uint8
 
     def resize(self, clip: Array, fit: Fit) -> Array:
-        """Cut each frame to its content, and resize that to `size`: (height, width)."""
-        size = fit[:2]
-        resized = np.empty((len(clip), 3, *size), np.uint8)
-        for frame, out in zip(clip, resized, strict=True):
-            fitted = content_of(frame).resize(size[::-1], Image.Resampling.BILINEAR)
-            out[:] = np.asarray(fitted).transpose(2, 0, 1)
+        fit = Fit(*fit)
+        if fit.mode == "frame" and clip.shape[2:] == fit[:2]:
+            return clip
+        resized = np.empty((len(clip), 3, *fit[:2]), np.uint8)
+        done = 0
+        for frames in interleaved(clip):
+            fit_frames(frames, fit, resized[done : done + len(frames)])
+            done += len(frames)
         return resized
 
     def draw(self, frame: Array, size: int) -> Image.Image:

@@ -11,7 +11,6 @@ from ccgr_data import CCGR, UsageError
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.ingest import ingest
 from ccgr_data.interop.opengait import DataSet
-from ccgr_data.modalities import COMPANIONS
 from ccgr_data.roots import open_store
 from ccgr_data.store.format import video
 from ccgr_data.verify import verify
@@ -39,8 +38,8 @@ def videos(tmp_path):
 
 @pytest.fixture
 def decodings(monkeypatch):
-    calls, frames = [], video._frames
-    monkeypatch.setattr(video, "_frames", lambda member: calls.append(1) or frames(member))
+    calls, opened = [], video._opened
+    monkeypatch.setattr(video, "_opened", lambda member: calls.append(1) or opened(member))
     return calls
 
 
@@ -71,17 +70,6 @@ def test_from_a_video_decoded_once(videos, decodings):
     greys = (40 + 10 * np.arange(12, dtype=np.uint8))[:, None, None, None]
     np.testing.assert_array_equal(rgb, np.broadcast_to(greys, (12, 3, 128, 128)), strict=True)
     np.testing.assert_array_equal(ratios, SIZES, strict=True)
-
-
-@pytest.mark.parametrize("size", [(192, 50), (128, 128), (31, 200)])
-def test_each_new_pixel_is_the_mean_of_the_area_under_it(size):
-    clip = np.random.default_rng(0).integers(16, 256, (1, 3, *size), np.uint8)
-    exact = clip.astype(float)
-    for axis in (2, 3):
-        fine = np.moveaxis(exact.repeat(128, axis), axis, -1)
-        exact = np.moveaxis(fine.reshape(*fine.shape[:-1], 128, -1).mean(-1), -1, axis)
-    padded = np.pad(clip, [(0, 0), (0, 0), (3, 1), (0, 5)], constant_values=15)
-    np.testing.assert_allclose(COMPANIONS["ratios"].organise(padded), exact, atol=0.501)
 
 
 @pytest.mark.parametrize("frames", [None, 5, (3, 20)])

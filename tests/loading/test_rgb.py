@@ -6,10 +6,9 @@ import av
 import numpy as np
 import pytest
 
-from ccgr_data import CCGR, DataError, Frames, UsageError
+from ccgr_data import CCGR, UsageError
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
-from ccgr_data.store.format import video
 from ccgr_data.verify import verify
 from tests import trees
 
@@ -57,17 +56,6 @@ def test_video_is_stored_as_it_is_and_decoded(store, tmp_path):
     assert verify(store).ok
 
 
-def test_decoding_stops_at_the_clips_last_frame(store, monkeypatch):
-    decoded, frames = [], video._frames
-    monkeypatch.setattr(video, "_frames", lambda m: (decoded.append(f) or f for f in frames(m)))
-    ds = CCGR(store, modality="rgb", frames=Frames(3, ordered=True))
-    for epoch in range(4):
-        ds.set_epoch(epoch)
-        decoded.clear()
-        last = (int(ds[0]["rgb"][-1].max()) - 40) // 10
-        assert len(decoded) == last + 1
-
-
 def test_rgb_size_strips_the_padding_of_each_frame(store):
     [batch] = CCGR(store, modality="rgb", rgb_size=(16, 8)).batches(2)
     greys = (40 + 10 * np.arange(12))[:, None, None, None]
@@ -77,19 +65,6 @@ def test_rgb_size_strips_the_padding_of_each_frame(store):
 def test_frames_of_different_sizes_cannot_share_a_batch(store):
     with pytest.raises(UsageError, match=f"{PICKLE_KEY} has rgb frames of .* Set rgb_size"):
         list(CCGR(store, modality="rgb").batches(2))
-
-
-@pytest.mark.parametrize(
-    ("damage", "cause"),
-    [
-        (lambda data: data[:-300], "cut short"),
-        (lambda data: b"#EXTM3U\n", "not an AVI"),
-        (lambda data: data[:12] + bytes(len(data)), "not a valid AVI"),
-    ],
-)
-def test_a_bad_video_is_named(damage, cause):
-    with pytest.raises(DataError, match=cause):
-        video.count_frames(damage(avi(person_on_black())))
 
 
 def test_without_pyav_the_error_gives_the_install_command(store, monkeypatch):

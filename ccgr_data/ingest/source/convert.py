@@ -36,7 +36,12 @@ def read_sequence(modality: Modality, name: str, data: bytes) -> Array | Video:
     """The sequence in a pickle, an .npy file or an AVI. Raises DataError if there is none."""
     if name.lower().endswith(".avi"):
         return Video(data, count_frames(data), video_frame_shape(data))
-    array = modality.as_stored(load_array(data))
+    return checked_array(modality, load_array(data))
+
+
+def checked_array(modality: Modality, array: Array) -> Array:
+    """The array as it is stored. Raises DataError if it is not a sequence of this modality."""
+    array = modality.as_stored(array)
     if array.shape[:1] == (0,):
         raise OtherFormError("holds zero frames")
     if not array.ndim or not array.size or not modality.accepts(array.shape[1:], array.dtype):

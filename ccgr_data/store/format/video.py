@@ -1,28 +1,41 @@
-"""AVI members, through PyAV."""
+"""AVI members: checking their structure, and decoding picked frames through PyAV."""
 
 import io
+import re
+import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ccgr_data._runtime.extras import require
 from ccgr_data.errors import DataError
-from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array, Fit, Shape
-from ccgr_data.store.format.limits import MAX_BYTES, check_limits
+from ccgr_data.modalities.fitting import box_size, content_boxes, fit_frames, group_size
+from ccgr_data.store.format.limits import MAX_BYTES, MAX_FRAMES, check_limits
 from ccgr_data.store.format.members import Member, is_video
+
+#: Pixels in all of a video's frames: enough for the most frames allowed, at 1920 x 1080.
+MAX_VIDEO_PIXELS = MAX_FRAMES * 2**21
+_MAX_CHUNKS = 100 * MAX_FRAMES
+
+_CHUNK = struct.Struct("<4sI")
+_CHUNK_NAME = re.compile(rb"[ -~]{4}")
+_VIDEO_CHUNK = re.compile(rb"\d\dd[bc]")
+_UNKNOWN_SIZE = 0xFFFFFFFF  # what a program that writes to a pipe leaves in a header
+_INDEX_ENTRY_SIZE = 16
 
 
 def count_frames(member: Member) -> int:
-    """Decode a whole video to count its frames: an AVI's header may be wrong about them."""
+    """Check a whole video, and count its frames by decoding them: headers may be wrong."""
     if not is_video(member):
         raise DataError("is not an AVI file")
-    if len(member) < (declared := 8 + int.from_bytes(member[4:8], "little")):
-        raise DataError(f"is cut short: {len(member):,} of {declared:,} bytes")
-    count = sum(1 for _ in _frames(member))
+    _check_structure(member)
+    with _opened(member) as stream:
+        count = sum(1 for _ in _all_frames(stream))
     if count == 0:
         raise DataError("holds zero frames")
     return count
@@ -30,8 +43,9 @@ def count_frames(member: Member) -> int:
 
 def video_frame_shape(member: Member) -> Shape:
     """`(3, H, W)`, from the first frame."""
-    for frame in _frames(member):
-        return 3, frame.height, frame.width
+    with _opened(member) as stream:
+        for frame in _all_frames(stream):
+            return 3, frame.height, frame.width
     raise DataError("holds zero frames")
 
 
@@ -40,62 +54,212 @@ def decode_video(
     picks: Sequence[int],
     fit: Fit | None = None,
     *,
+    frames: int | None = None,
     out: Array | None = None,
     ratios: Array | None = None,
 ) -> Array:
-    """The picked frames as uint8 (T, 3, H, W), fitted. They are written into `out` if it is given.
+    """The picked frames as uint8 `(T, 3, H, W)`, fitted. They are written into `out` if given.
 
-    `ratios`, an int64 (T, 2), is filled with the height and width of each frame's content.
+    `frames` is the result of `count_frames`. With it, decoding may jump to key frames.
+    `ratios`, an int64 `(T, 2)`, is filled with the height and width of each frame's content.
     """
-    clip = _decode(member, picks)
-    if ratios is not None:
-        ratios[:] = COMPANIONS["ratios"].measure(clip)
-    clip = MODALITIES["rgb"].resize(clip, fit) if fit else clip
-    if out is None:
-        return clip
-    out[:] = clip
+    places = defaultdict(list)
+    for place, number in enumerate(picks):
+        places[int(number)].append(place)
+    numbers = sorted(places)
+    done = 0
+    with closing(_picked_frames(member, numbers, frames)) as decoded:
+        for group in _as_arrays(decoded):
+            if out is None:
+                out = _empty_clip(len(picks), fit, group[0])
+            firsts = [places[number][0] for number in numbers[done : done + len(group)]]
+            boxes = None
+            if ratios is not None:
+                boxes = content_boxes(group)
+                ratios[firsts] = list(map(box_size, boxes))
+            fit_frames(group, fit, [out[place] for place in firsts], boxes)
+            done += len(group)
+    if out is None or done < len(numbers):
+        raise DataError(f"ends before frame {numbers[-1]}")
+    for first, *repeats in places.values():
+        if repeats:
+            out[repeats] = out[first]
+            if ratios is not None:
+                ratios[repeats] = ratios[first]
     return out
 
 
-def _decode(member: Member, picks: Sequence[int]) -> NDArray[np.uint8]:
-    """The picked frames as (T, 3, H, W). Decoding stops at the last of them."""
-    places = defaultdict(list)
-    for place, number in enumerate(picks):
-        places[number].append(place)
-    last = max(places)
-    # One for the whole video. Left to itself, PyAV sets up a new one for each frame.
+def _empty_clip(length: int, fit: Fit | None, frame: Array) -> Array:
+    height, width = fit[:2] if fit else frame.shape[:2]
+    if not fit and length * 3 * height * width > MAX_BYTES:
+        raise DataError(
+            f"has {length:,} frames of {height} x {width}, over the limit of {MAX_BYTES:,} bytes "
+            "for one clip. Set rgb_size, or load fewer frames"
+        )
+    return np.empty((length, 3, height, width), np.uint8)
+
+
+def _as_arrays(decoded: Iterator[Any]) -> Iterator[list[Array]]:
+    """PyAV's frames as small groups of `(H, W, 4)` arrays."""
+    # One for the whole video: by default PyAV sets up a converter for each frame.
     converter = require("av.video.reformatter", "rgb").VideoReformatter()
-    for number, frame in enumerate(_frames(member)):
-        if number == 0:
-            check_limits(size=len(places) * 3 * frame.height * frame.width)
-            clip = np.empty((len(picks), 3, frame.height, frame.width), np.uint8)
-        if number in places:
-            pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-            for place in places[number]:
-                clip[place] = pixels.transpose(2, 0, 1)
-        if number == last:
-            return clip
-    raise DataError(f"ends before frame {last}")
+
+    def convert(frame: Any) -> Array:
+        [plane] = converter.reformat(frame, format="rgba", threads=1).planes
+        if plane.line_size < 0:  # uncompressed RGBA, stored bottom up, is not converted
+            flipped: Array = frame.to_ndarray()
+            return flipped
+        return np.ndarray(
+            (frame.height, frame.width, 4), np.uint8, plane, 0, (plane.line_size, 4, 1)
+        )
+
+    for first in decoded:
+        others = islice(decoded, group_size(first.height, first.width) - 1)
+        yield [convert(first), *map(convert, others)]
 
 
-def _frames(member: Member) -> Iterator[Any]:
+def _picked_frames(member: Member, numbers: list[int], frames: int | None) -> Iterator[Any]:
+    """The frames with these sorted numbers, or as many of them as the video has."""
+    done = 0
+    with _opened(member) as stream:
+        # Only then is frame n the result of the index's packet n.
+        if len(stream.index_entries) == frames and not stream.codec_context.has_b_frames:
+            for frame in _by_seeking(stream, numbers):
+                done += 1
+                yield frame
+        else:
+            yield from _in_order(stream, numbers)
+            return
+    if done < len(numbers):  # the index is wrong about a key frame
+        with _opened(member) as stream:
+            yield from _in_order(stream, numbers[done:])
+
+
+def _in_order(stream: Any, numbers: list[int]) -> Iterator[Any]:
+    wanted = set(numbers)
+    decoded = islice(_all_frames(stream), numbers[-1] + 1)
+    return (frame for number, frame in enumerate(decoded) if number in wanted)
+
+
+def _by_seeking(stream: Any, numbers: list[int]) -> Iterator[Any]:
+    """Decode each frame from the key frame before it. Stops if the index proves unreliable."""
+    container, index, decoder = stream.container, stream.index_entries, stream.codec_context
+    size, position = (stream.height, stream.width), 0  # the number of the next packet
+    with closing(container.demux(stream)) as packets:
+        for number in numbers:
+            if number >= len(index):
+                return
+            timestamp = index[number].timestamp
+            key_frame = index.search_timestamp(timestamp)
+            if jumped := key_frame > position:
+                container.seek(timestamp, stream=stream)
+                position = key_frame
+            for packet in islice(packets, number + 1 - position):
+                try:
+                    decoded = decoder.decode(packet)
+                except require("av", "rgb").FFmpegError:
+                    return
+                if len(decoded) != 1 or (jumped and not decoded[0].key_frame):
+                    return
+                jumped, position = False, position + 1
+            if position <= number or packet.dts != timestamp:
+                return
+            yield _checked(decoded[0], size)
+
+
+def _all_frames(stream: Any) -> Iterator[Any]:
+    size = (stream.height, stream.width)
+    for count, frame in enumerate(stream.container.decode(stream), 1):
+        _check_length(count, size)
+        yield _checked(frame, size)
+
+
+def _checked(frame: Any, size: tuple[int, int]) -> Any:
+    if (frame.height, frame.width) != size:
+        raise DataError(f"has a {(frame.height, frame.width)} frame among {size} ones")
+    return frame
+
+
+def _check_length(frames: int, size: tuple[int, int]) -> None:
+    check_limits(frames=frames)
+    if (pixels := frames * size[0] * size[1]) > MAX_VIDEO_PIXELS:
+        raise DataError(f"claims {pixels:,} pixels; the limit is {MAX_VIDEO_PIXELS:,}")
+
+
+class _File:
+    """A member as a file for PyAV. BytesIO would copy a whole memoryview."""
+
+    def __init__(self, member: Member) -> None:
+        self._member, self._position = member, 0
+
+    def read(self, size: int) -> bytes:
+        data = bytes(self._member[self._position : self._position + size])
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int) -> int:
+        start = {io.SEEK_CUR: self._position, io.SEEK_END: len(self._member)}.get(whence, 0)
+        self._position = max(0, start + offset)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+@contextmanager
+def _opened(member: Member) -> Iterator[Any]:
+    """The first video stream. FFmpeg's errors become DataErrors."""
     av = require("av", "rgb")
     options = {"max_pixels": str(MAX_BYTES // 16)}
     try:
         # Naming the format keeps FFmpeg from treating the bytes as a playlist of other files.
-        with av.open(io.BytesIO(member), "r", "avi", options, metadata_errors="ignore") as video:
+        with av.open(_File(member), "r", "avi", options, metadata_errors="ignore") as video:
             if not video.streams.video or video.streams.video[0].codec_context is None:
                 raise DataError("has no video stream that FFmpeg can decode")
             stream = video.streams.video[0]
             stream.thread_count = 1  # sequences are decoded side by side already
-            size = (stream.height, stream.width)
-            check_limits(frames=stream.frames, size=stream.frames * 3 * size[0] * size[1])
-            for count, frame in enumerate(video.decode(stream), 1):
-                check_limits(frames=count, size=count * 3 * size[0] * size[1])
-                if (frame.height, frame.width) != size:
-                    raise DataError(f"has a {(frame.height, frame.width)} frame among {size} ones")
-                yield frame
+            _check_length(len(stream.index_entries), (stream.height, stream.width))
+            yield stream
     except MemoryError:
         raise
     except av.FFmpegError as error:
         raise DataError(f"is not a valid AVI file ({error.strerror})") from None
+
+
+def _check_structure(member: Member) -> None:
+    """Walk the RIFF chunks. FFmpeg skips over damage, and gives a shorter video with no error.
+
+    Chunks must follow one another up to the end that the headers declare. A video that was written
+    to a pipe declares no true end, so its chunks must reach the end of the file.
+    """
+    position, declared_end, has_size = 0, 0, False
+    for _ in range(_MAX_CHUNKS):
+        header = bytes(member[position : position + _CHUNK.size])
+        if not header or (has_size and position >= declared_end and header[:4] != b"RIFF"):
+            return
+        if len(header) < _CHUNK.size:
+            raise DataError(f"is cut short at {len(member):,} bytes")
+        name, size = _CHUNK.unpack(header)
+        if not _CHUNK_NAME.fullmatch(name):
+            raise _no_chunk(member, position)
+        end = position + _CHUNK.size + size
+        is_list = name in (b"RIFF", b"LIST")
+        if end > len(member) and not (is_list and size == _UNKNOWN_SIZE):
+            raise DataError(f"is cut short: {len(member):,} of {end:,} bytes")
+        if name == b"RIFF":
+            declared_end, has_size = (0 if size == _UNKNOWN_SIZE else end), False
+        elif _VIDEO_CHUNK.fullmatch(name):
+            has_size = has_size or end <= declared_end  # a true size covers the first frame
+        elif name == b"idx1" and size and not any(member[end - _INDEX_ENTRY_SIZE : end]):
+            raise _no_chunk(member, end - _INDEX_ENTRY_SIZE)
+        position = position + _CHUNK.size + 4 if is_list else end + size % 2
+    raise DataError(f"has over {_MAX_CHUNKS:,} chunks, the limit for a video")
+
+
+def _no_chunk(member: Member, position: int) -> DataError:
+    if any(member[position + 4 : position + 12]):
+        return DataError(f"is not a valid AVI file (no chunk starts at byte {position:,})")
+    return DataError(
+        f"has NUL bytes in place of data at byte {position:,} of {len(member):,}, as an unfinished "
+        "download leaves a file"
+    )

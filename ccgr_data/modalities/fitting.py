@@ -1,0 +1,172 @@
+"""Finding the content of RGB frames on black padding, and resizing it.
+
+Frames are uint8 `(H, W, 4)` here: red, green, blue and an unused byte. That is the layout in which
+FFmpeg converts and torch resizes quickest. Both release the GIL, and so does NumPy.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from ccgr_data.modalities.base import Array, Fit
+
+#: The rows and columns of a frame's content. None if the frame is all black.
+Box = tuple[slice, slice] | None
+
+# Content is grey above 15, since compression leaves the padding not quite black. The weights are
+# OpenCV's, in units of 2**-15, and its rounding makes 15.5 the threshold.
+_GREY_WEIGHTS = np.array([9798, 19235, 3735], np.int32)
+_THRESHOLD = 31 * 2**14
+_ANY_CHANNEL_ABOVE_15 = 0x00F0F0F0
+
+# Frames are handled in groups: enough to share out Python's overhead, few enough to stay in cache.
+_GROUP_PIXELS = 2**19
+_MAX_SHIFT = 1 / 64  # of a source pixel
+
+
+def group_size(height: int, width: int) -> int:
+    """How many frames of this size to pass to `content_boxes` and `fit_frames` at a time."""
+    return max(1, _GROUP_PIXELS // (height * width))
+
+
+def interleaved(clip: Array) -> Iterator[Array]:
+    """A `(T, 3, H, W)` clip as groups of `(H, W, 4)` frames."""
+    step = group_size(*clip.shape[2:])
+    for start in range(0, len(clip), step):
+        planes = clip[start : start + step]
+        frames = np.zeros((len(planes), *clip.shape[2:], 4), np.uint8)
+        for channel in range(3):
+            frames[..., channel] = planes[:, channel]
+        yield frames
+
+
+def content_boxes(frames: Sequence[Array] | Array) -> list[Box]:
+    """For each frame, the smallest rectangle that holds every pixel whose grey is above 15."""
+    # Grey is costly, so it is computed only where some frame has some channel above 15.
+    combined = frames[0].view("<u4").copy()
+    for frame in frames[1:]:
+        combined |= frame.view("<u4")
+    [candidates] = _bounds((combined[None, ..., 0] & _ANY_CHANNEL_ABOVE_15) > 0, 0, 0)
+    if candidates is None:
+        return [None] * len(frames)
+    pixels = np.stack([frame[candidates] for frame in frames]).view("<i4")[..., 0]
+    grey = np.zeros_like(pixels)
+    for weight in _GREY_WEIGHTS:
+        channel = pixels & 255
+        channel *= weight
+        grey += channel
+        pixels >>= 8
+    return _bounds(grey >= _THRESHOLD, candidates[0].start, candidates[1].start)
+
+
+def _bounds(masks: Array, top: int, left: int) -> list[Box]:
+    """The box around each `(H, W)` mask, whose first pixel is at (top, left) in its frame."""
+    rows, columns = masks.any(axis=2), masks.any(axis=1)
+    spans = [
+        map(slice, (first + used.argmax(1)).tolist(), (stop - used[:, ::-1].argmax(1)).tolist())
+        for used, first in ((rows, top), (columns, left))
+        for stop in [first + used.shape[1]]
+    ]
+    boxes = zip(*spans, strict=True)
+    return [box if found else None for box, found in zip(boxes, rows.any(axis=1), strict=True)]
+
+
+def box_size(box: Box) -> tuple[int, int]:
+    """(height, width). OpenGait gives an all-black frame the size 1 x 1."""
+    return (box[0].stop - box[0].start, box[1].stop - box[1].start) if box else (1, 1)
+
+
+def fit_frames(
+    frames: Sequence[Array] | Array,
+    fit: Fit | None,
+    slots: Sequence[Array] | Array,
+    boxes: Sequence[Box] | None = None,
+) -> None:
+    """Write each frame into its `(3, H, W)` slot, fitted. Pass `boxes` if they are known."""
+    if fit is None:
+        _write(frames, slots)
+        return
+    if fit.mode == "frame":
+        _write(_keep_aspect(frames, fit), slots)
+        return
+    for frame, box, slot in zip(frames, boxes or content_boxes(frames), slots, strict=True):
+        content = frame[box] if box else frame
+        if fit.mode == "person":
+            _write(_keep_aspect([content], fit), [slot])
+        elif fit.mode == "stretch":
+            _write(_bilinear([content], fit.height, fit.width, antialias=True), [slot])
+        else:
+            slot[:] = _opencv_area(content if box else frame[:1, :1], fit)
+
+
+def _write(frames: Sequence[Array] | Array, slots: Sequence[Array] | Array) -> None:
+    """Put channels first. A frame that is narrower than its slot is centred on black."""
+    for frame, slot in zip(frames, slots, strict=True):
+        width = frame.shape[1]
+        left = (slot.shape[2] - width) // 2
+        if width < slot.shape[2]:
+            slot.fill(0)
+        slot[..., left : left + width] = frame[..., :3].transpose(2, 0, 1)
+
+
+def _keep_aspect(frames: Sequence[Array] | Array, fit: Fit) -> Array:
+    """Scale frames of one size to `fit.height`, and keep at most the middle `fit.width` columns."""
+    height, width = frames[0].shape[:2]
+    scaled = max(1, fit.height * width // height)
+    excess = max(0, scaled - fit.width)
+    margin, scaled_margin = _skipped_margin(width, scaled, excess // 2)
+    middles = [frame[:, margin : width - margin] for frame in frames]
+    left = (excess + 1) // 2 - scaled_margin
+    return _bilinear(middles, fit.height, scaled - 2 * scaled_margin)[:, :, left : left + fit.width]
+
+
+@lru_cache(maxsize=4096)
+def _skipped_margin(width: int, scaled: int, unused: int) -> tuple[int, int]:
+    """How many columns on each side need no resizing, counted before and after scaling.
+
+    `unused` scaled columns are dropped from each side anyway. The margin ends where the two pixel
+    grids have a common edge, so the other columns are sampled where they would be without it.
+    """
+    for margin in range(unused * width // scaled - 1, 0, -1):
+        scaled_margin = round(margin * scaled / width)
+        if abs(scaled_margin * width / scaled - margin) <= _MAX_SHIFT:
+            return margin, scaled_margin
+    return 0, 0
+
+
+def _bilinear(frames: Sequence[Array], height: int, width: int, antialias: bool = False) -> Array:
+    """Samples as OpenCV's INTER_LINEAR does or, with `antialias`, as Pillow's BILINEAR does."""
+    import torch  # here, because ingest and verify use this package without torch
+
+    channels_last = torch.from_numpy(np.array(frames)).permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(
+        channels_last, (height, width), mode="bilinear", antialias=antialias
+    )
+    return resized.numpy().transpose(0, 2, 3, 1)
+
+
+def _opencv_area(frame: Array, fit: Fit) -> Array:
+    """OpenCV's INTER_AREA, as `(3, H, W)`. It averages areas only if neither side grows."""
+    height, width = frame.shape[:2]
+    weights = _area_weights if height >= fit.height and width >= fit.width else _two_tap_weights
+    planes = frame[..., :3].transpose(2, 0, 1).astype(np.float32, "C")
+    resized: Array = np.rint(weights(height, fit.height) @ planes @ weights(width, fit.width).T)
+    return resized
+
+
+def _area_weights(old: int, new: int) -> Array:
+    """`(new, old)`: the share of each new pixel that lies over each old one."""
+    covered = np.clip(np.linspace(0, old, new + 1)[:, None] - np.arange(old), 0, 1)
+    return (np.diff(covered, axis=0) * new / old).astype(np.float32)
+
+
+def _two_tap_weights(old: int, new: int) -> Array:
+    """`(new, old)`. The arithmetic is in OpenCV's order, since rounding decides exact edges."""
+    pixels, growth = np.arange(new), new / old
+    first = np.floor(pixels * (1 / growth)).astype(np.intp)
+    share = np.maximum(pixels + 1 - (first + 1) * growth, 0).astype(np.float32) % 1
+    weights = np.zeros((new, old), np.float32)
+    weights[pixels, first] = 1 - share
+    weights[pixels, np.minimum(first + 1, old - 1)] += share
+    return weights
