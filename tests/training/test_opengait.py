@@ -20,8 +20,8 @@ DATA = Path(__file__).with_name("opengait")
 UNSCORED = Settings(device="cpu", score=False)
 
 
-def made_up_weights(model):
-    random, weights = np.random.default_rng(0), {}
+def made_up_weights(model, seed=0):
+    random, weights = np.random.default_rng(seed), {}
     for row in csv.DictReader((DATA / f"{model}.csv").read_text().splitlines()):
         key, shape = row["key"], [int(size) for size in row["shape"].split("x") if size]
         values = 2 * random.random(shape) - 1
@@ -68,6 +68,11 @@ def test_a_file_that_does_not_fit_is_named_with_its_first_misfit(tmp_path, chang
     change(weights := made_up_weights("gaitset"))
     with pytest.raises(UsageError, match=f"theirs.pt does not fit .*{message}"):
         load_model(save(weights, tmp_path / "theirs.pt"))
+
+
+def test_an_unknown_network_is_named_by_its_first_key(tmp_path):
+    with pytest.raises(UsageError, match=r"none of gaitbase, .* first key is swin\.weight"):
+        load_model(save({"swin.weight": torch.ones(1)}, tmp_path / "theirs.pt"))
 
 
 def test_a_run_goes_out_and_comes_back(ccgr, tmp_path):

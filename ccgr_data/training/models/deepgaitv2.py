@@ -22,6 +22,7 @@ class DeepGaitV2(ResNet):
     """GaitBase with more blocks, which have temporal convolutions after the first stage."""
 
     declaration = replace(GaitBase.declaration, recipe={"slack": 4, "logit_scale": 16.0})
+    opengait_prefix = "layer0."
     depths = (1, 4, 4, 1)
     temporal = (False, True, True, True)
 

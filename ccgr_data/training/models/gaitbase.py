@@ -21,6 +21,7 @@ class GaitBase(ResNet):
         mini_recipe={**MINI_SGD, "augment": True},
         longest=720,
     )
+    opengait_prefix = "Backbone.forward_block.conv1."
     depths = (1, 1, 1, 1)
     temporal = (False, False, False, False)
 

@@ -48,6 +48,7 @@ class GaitGL(GaitModel):
         mini_recipe=MINI_SGD,
         flatten_on_full=True,
     )
+    opengait_prefix = "conv3d."
 
     def __init__(self, classes: int, width: float = 1.0) -> None:
         super().__init__(width)

@@ -44,6 +44,7 @@ class GaitPart(GaitModel):
         recipe={**ADAM, "slack": 10},
         mini_recipe=MINI_SGD,
     )
+    opengait_prefix = "Backbone.forward_block.feature."
 
     def __init__(self, classes: int, width: float = 1.0) -> None:
         super().__init__(width)

@@ -24,6 +24,7 @@ class GaitSet(GaitModel):
         mini_recipe=MINI_SGD,
         flatten_on_full=True,
     )
+    opengait_prefix = "set_block1."
 
     def __init__(self, classes: int, width: float = 1.0) -> None:
         super().__init__(width)

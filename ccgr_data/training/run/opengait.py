@@ -1,7 +1,14 @@
-"""Checkpoints in OpenGait's form. A model that OpenGait also has gives its `opengait_weights`."""
+"""Checkpoints in OpenGait's form. A model that OpenGait also has defines:
+
+opengait_prefix = "..."                    # only its checkpoints have keys that start so
+def opengait_weights(self): ...            # views of its weights, under OpenGait's names
+def opengait_arguments(weights): ...       # optional, static: arguments that the file implies
+def used_opengait_weights(self, weights): ...  # optional: the file without its unused keys
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +16,11 @@ from torch import Tensor, nn
 from ccgr_data.errors import UsageError
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.models.declaration import method_of
-from ccgr_data.training.models.registry import Model, name_of
+from ccgr_data.training.models.registry import Model, model_class, name_of
 from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.weights import Weights, build_model, check_fit
 
-_SHARED = [name for name, model in MODELS.items() if hasattr(model, "opengait_weights")]
+_SHARED = {name: model for name, model in MODELS.items() if hasattr(model, "opengait_prefix")}
 
 
 def is_opengait(contents: object) -> bool:
@@ -21,7 +28,7 @@ def is_opengait(contents: object) -> bool:
 
 
 def their_order(subjects: Sequence[int]) -> Tensor:
-    """For each column of their classifier, ours. They sort subjects as text: 1, 10, 100, 2, ..."""
+    """Our label for each column of OpenGait's classifier, which sorts as text: 1, 10, 2, ..."""
     return torch.tensor(sorted(range(len(subjects)), key=lambda label: str(subjects[label])))
 
 
@@ -35,26 +42,38 @@ def their_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def import_model(
-    weights: Weights, path: Path, given: Model | None
+    weights: Weights, path: Path, given: Model | None, model_args: Mapping[str, Any] | None = None
 ) -> tuple[Recipe, int, nn.Module]:
     """A recipe that builds the model, its number of classes, and the model with these weights."""
-    with torch.device("meta"):
-        forms = {
-            model: their_weights(build_model(Recipe.paper(model), 2))
-            for model in ([given] if given else _SHARED)
-        }
-    likeliest = max(forms, key=lambda model: len(forms[model].keys() & weights.keys()))
+    network = model_class(given) if given else _recognise(weights, path)
+    implied = getattr(network, "opengait_arguments", lambda _: {})(weights)
+    arguments = {**(model_args or {}), **implied}
     # The file gives no sizes. Its first per-part matrix has the embedding's, and a second has the
     # number of classes.
-    head, *classifier = (key for key in forms[likeliest] if key.endswith("fc_bin"))
-    embedding, *classes = (_columns(weights, forms[likeliest], key) for key in (head, *classifier))
-    recipe = Recipe.paper(likeliest, width=embedding / forms[likeliest][head].shape[-1])
-    model = build_model(recipe, max(classes, default=0))
+    usual = their_weights(build_model(Recipe.paper(network, model_args=arguments), 2))
+    head, *classifier = [key for key in usual if key.endswith("fc_bin")][:2]
+    width = _columns(weights, usual, head) / usual[head].shape[-1]
+    classes = _columns(weights, usual, classifier[0]) if classifier else 0
+
+    recipe = Recipe.paper(network, width=width, model_args=arguments)
+    model = build_model(recipe, classes)
     views = their_weights(model)
+    if select_used := method_of(model, "used_opengait_weights"):
+        weights = select_used(weights)
     check_fit(weights, views, path, f"OpenGait's form of {recipe.model}")
     for key, view in views.items():
         view.copy_(weights[key])
-    return recipe, max(classes, default=0), model
+    return recipe, classes, model
+
+
+def _recognise(weights: Weights, path: Path) -> type[nn.Module]:
+    for network in _SHARED.values():
+        if any(key.startswith(network.opengait_prefix) for key in weights):  # type: ignore[arg-type]
+            return network
+    raise UsageError(
+        f"{path} is a checkpoint of OpenGait's, but of none of {', '.join(_SHARED)}. "
+        f"Its first key is {next(iter(weights), None)}."
+    )
 
 
 def _columns(weights: Weights, usual: Mapping[str, Tensor], key: str) -> int:

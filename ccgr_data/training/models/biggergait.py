@@ -1,0 +1,356 @@
+"""BiggerGait (NeurIPS 2025): GaitBase heads on the layers of a frozen DINOv2."""
+
+import pickle
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ccgr_data._runtime.extras import require
+from ccgr_data.errors import UsageError
+from ccgr_data.training.augment import Draws
+from ccgr_data.training.losses import triplet_and_cross_entropy
+from ccgr_data.training.models.base import BASELINE, GaitModel
+from ccgr_data.training.models.declaration import Output
+from ccgr_data.training.models.layers import (
+    BNNeck,
+    ConvNorm,
+    PartLinear,
+    apply_norm,
+    conv,
+    strip_pool,
+)
+from ccgr_data.training.models.renaming import renamed
+from ccgr_data.training.models.resnet import (
+    OPENGAIT_BLOCK,
+    OPENGAIT_HEAD,
+    Block,
+    block_rules,
+    conv_norm,
+)
+from ccgr_data.training.models.timeline import Timeline
+
+if TYPE_CHECKING:
+    from ccgr_data.training.recipe import Recipe
+
+_FORMS = {"grouped": (6, 2), "plain": (12, 12)}  # groups of backbone layers, and heads
+_BACKBONES = ("dinov2", "dinov2_with_registers", "dinov3_vit")
+_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))  # mean and standard deviation
+_BLACK = 15 / 255  # a lossy codec leaves the padding a little above 0
+_BORDER_WEIGHT = 0.02
+_TEST_CHUNK = 96  # frames that pass through the backbone at once
+
+
+class BiggerGaitOutput(NamedTuple):
+    embeddings: Tensor
+    logits: Tensor
+    mask_loss: Tensor | None  #: only while the mask branch is learning
+
+
+def _load_backbone(name: str) -> Any:
+    transformers = require("transformers", "transformers")
+    place = str(folder) if (folder := Path(name).expanduser()).is_dir() else name
+    bars = transformers.utils.logging  # a run builds its model several times
+    were_shown = bars.is_progress_bar_enabled()
+    bars.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+        if config.model_type not in _BACKBONES:
+            raise ValueError(f"its type is {config.model_type}, not {' or '.join(_BACKBONES)}.")
+        backbone = transformers.AutoModel.from_pretrained(place, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot load the backbone {name!r}. Give a name on Hugging Face or a folder, as "
+            f"--model-arg backbone=FOLDER. The cause: {error}"
+        ) from None
+    finally:
+        if were_shown:
+            bars.enable_progress_bar()
+    return backbone.requires_grad_(False).eval()
+
+
+def _normalise(tokens: Tensor) -> Tensor:
+    return functional.layer_norm(tokens, tokens.shape[-1:], eps=1e-6)
+
+
+class _MaskBranch(nn.Module):
+    """Finds the person's patches, as channel 1 of an autoencoder with two channels.
+
+    The layers have OpenGait's names, which its mask files use.
+    """
+
+    def __init__(self, channels: int, file: str | None, steps: int) -> None:
+        super().__init__()
+        self.bn_s = nn.BatchNorm1d(channels, affine=False)
+        self.down_sampling = nn.Linear(channels, 2)
+        self.up_sampling = nn.Linear(2, channels)
+        nn.init.xavier_uniform_(self.up_sampling.weight)
+        # From zero, the border term and not luck decides which channel becomes the person.
+        for weight in (*self.down_sampling.parameters(), self.up_sampling.bias):
+            nn.init.zeros_(weight)
+        # None: the file is still to be read. That waits for the first use, so that a checkpoint,
+        # which has the weights, opens without the file.
+        self.file, self.steps_left = file, None if file else steps
+
+    def get_extra_state(self) -> int | None:
+        return self.steps_left
+
+    def set_extra_state(self, state: int | None) -> None:
+        self.steps_left = state
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator,misc]
+    def forward(self, tokens: Tensor, frames: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The mask `(F, 1, rows, columns)` of tokens `(F, rows, columns, C)`, and its loss."""
+        if self.steps_left is None:
+            self._read_file()
+        features = apply_norm(self.bn_s, tokens.flatten(0, 2)).view(tokens.shape)
+        logits = self.down_sampling(features)
+        mask = (logits[..., 1] >= logits[..., 0])[:, None]
+        if not (self.training and self.steps_left):
+            return mask, None
+        self.steps_left -= 1
+        return mask, self._loss(logits.float().softmax(-1), tokens, frames)
+
+    def _loss(self, shares: Tensor, tokens: Tensor, frames: Tensor) -> Tensor:
+        """Reconstruct the picture's tokens, and keep the person out of its padding and border."""
+        lit = functional.adaptive_avg_pool2d(frames, tokens.shape[1:3]).amax(1) > _BLACK
+        rows, columns = lit.any(2, keepdim=True), lit.any(1, keepdim=True)
+        picture, border = rows & columns, max(1, rows.shape[1] // 16)
+        from_top, from_bottom = rows.cumsum(1), rows.flip(1).cumsum(1).flip(1)
+        background = ~picture | (torch.minimum(from_top, from_bottom) <= border)
+        errors = (self.up_sampling(shares) - tokens).square().mean(-1)
+        reconstruction, intrusion = (
+            (values * cells).sum((1, 2)) / cells.sum((1, 2)).clamp(min=1)
+            for values, cells in ((errors, picture), (shares[..., 1], background))
+        )
+        return (reconstruction + _BORDER_WEIGHT * intrusion).mean()
+
+    def _read_file(self) -> None:
+        try:
+            contents = torch.load(Path(str(self.file)).expanduser(), "cpu", weights_only=True)
+            found = {key.removeprefix("Mask_Branch."): w for key, w in contents["model"].items()}
+            for name in ("bn_s", "down_sampling"):
+                layer = self.get_submodule(name)
+                layer.load_state_dict({key: found[f"{name}.{key}"] for key in layer.state_dict()})
+        except (OSError, EOFError, LookupError, RuntimeError, pickle.UnpicklingError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise UsageError(
+                f"Cannot take a mask branch from {self.file}, which should be OpenGait's mask file "
+                f"or one of its checkpoints: {cause}"
+            ) from None
+        self.steps_left = 0
+
+
+class _Projection(nn.Module):
+    """From one group of backbone layers to a few channels in 0..1, at twice the resolution."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.input_norm = nn.BatchNorm2d(inputs, affine=False)
+        self.hidden = ConvNorm(
+            conv(inputs, hidden, 1, 1, bias=True), nn.BatchNorm2d(hidden, affine=False)
+        )
+        self.output = conv(hidden, outputs, 1, 1, bias=True)
+        self.output_norm = nn.BatchNorm2d(outputs, affine=False)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps = self.output(functional.gelu(self.hidden(apply_norm(self.input_norm, maps))))
+        maps = functional.interpolate(maps, scale_factor=2, mode="bilinear")
+        return apply_norm(self.output_norm, maps).sigmoid()
+
+
+class _Head(nn.Module):
+    """GaitBase, with a stride in its second block only."""
+
+    def __init__(self, channels: list[int], embedding: int, parts: int, classes: int) -> None:
+        super().__init__()
+        inputs, *stages = channels
+        self.parts = parts
+        self.stem = conv_norm(inputs, stages[0], 3)
+        self.blocks = nn.ModuleList(
+            Block(*pair, stride)
+            for pair, stride in zip(pairwise([stages[0], *stages]), (1, 2, 1, 1), strict=True)
+        )
+        self.head = PartLinear(parts, stages[-1], embedding)
+        self.neck = BNNeck(parts, embedding, classes)
+
+    def forward(self, frames: Tensor, timeline: Timeline) -> tuple[Tensor, Tensor]:
+        frames = self.stem.relu(frames)
+        for block in self.blocks:
+            frames = block(frames, timeline)
+        embeddings = self.head(strip_pool(timeline.max(frames), self.parts))
+        return embeddings, self.neck(embeddings)
+
+
+class BiggerGait(GaitModel):
+    """Takes RGB clips `(N, T, 3, H, W)` in 0..1, and resizes them to the backbone's patches.
+
+    `form` is "grouped" or "plain". `backbone` is a name on Hugging Face, or a folder. The mask
+    branch is read from the file `mask`, or else learns from the first `mask_steps` batches.
+    """
+
+    declaration = replace(
+        BASELINE,
+        modalities=("rgb",),
+        unsaved=("backbone",),
+        fold_norms=True,
+        recipe={
+            "batch": (8, 4),
+            "ordered": False,
+            "rgb_size": (256, 128),
+            "rgb_fit": "frame",
+            "augment": True,
+            "logit_scale": 16.0,
+            "steps": 30_000,
+            "drops": (15_000, 25_000),
+        },
+        longest=250,
+    )
+    opengait_prefix = "Gait_Net."
+    imagenet: Tensor
+
+    def __init__(
+        self,
+        classes: int,
+        width: float = 1.0,
+        form: str = "grouped",
+        backbone: str = "facebook/dinov2-small",
+        mask: str | None = None,
+        mask_steps: int = 500,
+        patch_rows: int = 32,
+    ) -> None:
+        super().__init__(width)
+        if form not in _FORMS:
+            raise UsageError(f"form is {' or '.join(_FORMS)}; got {form!r}.")
+        if not (isinstance(patch_rows, int) and 2 <= patch_rows <= 128 and patch_rows % 2 == 0):
+            raise UsageError(f"patch_rows is an even number from 2 to 128; got {patch_rows!r}.")
+        if not (isinstance(mask_steps, int) and mask_steps >= 0):
+            raise UsageError(f"mask_steps is a whole number, 0 or more; got {mask_steps!r}.")
+        groups, heads = _FORMS[form]
+        self.backbone, self.grid = _load_backbone(str(backbone)), (patch_rows, patch_rows // 2)
+        layers, size = self.backbone.config.num_hidden_layers, self.backbone.config.hidden_size
+        if layers % groups:
+            raise UsageError(
+                f"The {form} form needs a multiple of {groups} layers; {backbone} has {layers}."
+            )
+        hidden, embedding, *channels = self.scaled(192, 256, 16, 64, 128, 256, 512)
+        self.register_buffer("imagenet", torch.tensor(_IMAGENET)[..., None, None], persistent=False)
+        self.mask = _MaskBranch(size, mask, mask_steps)
+        self.projections = nn.ModuleList(
+            _Projection(layers // groups * size, hidden, channels[0]) for _ in range(groups)
+        )
+        self.heads = nn.ModuleList(
+            _Head(channels, embedding, patch_rows, classes) for _ in range(heads)
+        )
+
+    def train(self, mode: bool = True) -> "BiggerGait":
+        super().train(mode)
+        self.backbone.eval()
+        return self
+
+    def allows_filler(self) -> bool:
+        return False  # a frame costs the backbone more than a new shape costs cuDNN
+
+    def arrange(self, clips: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if clips.ndim != 5 or clips.shape[2] != 3 or not clips.is_floating_point():
+            raise UsageError(
+                "BiggerGait takes float RGB clips (N, T, 3, H, W) in 0..1; got "
+                f"{clips.dtype} {tuple(clips.shape)}."
+            )
+        return clips.transpose(1, 2), lengths
+
+    def encode(self, frames: Tensor, timeline: Timeline) -> BiggerGaitOutput:  # type: ignore[override]
+        # In training, BatchNorm and the mask branch need the whole batch at once.
+        chunks = [frames] if self.training else frames.split(_TEST_CHUNK)
+        projected, mask_losses = zip(*map(self._project, chunks), strict=True)
+        groups_a_head = len(self.projections) // len(self.heads)
+        outputs = [
+            self.heads[group // groups_a_head](torch.cat(maps), timeline)
+            for group, maps in enumerate(zip(*projected, strict=True))
+        ]
+        embeddings, logits = (torch.cat(parts, 2) for parts in zip(*outputs, strict=True))
+        return BiggerGaitOutput(embeddings, logits, mask_losses[0])
+
+    @torch.no_grad()
+    def masks(self, frames: Tensor) -> Tensor:
+        """Where the person is in frames `(F, 3, H, W)`: booleans `(F, rows, columns)`."""
+        if self.training:
+            raise UsageError("Call model.eval() first, or these frames would train the mask.")
+        return self.mask(_normalise(self.layer_outputs(frames)[-1]), frames)[0][:, 0]
+
+    @torch.no_grad()
+    def layer_outputs(self, frames: Tensor) -> list[Tensor]:
+        """Each backbone layer's patch tokens, `(F, rows, columns, C)`."""
+        (rows, columns), patch = self.grid, self.backbone.config.patch_size
+        mean, deviation = self.imagenet
+        pixels = functional.interpolate(
+            (frames - mean) / deviation, (rows * patch, columns * patch), mode="bilinear"
+        )
+        layers = self.backbone(pixels, output_hidden_states=True).hidden_states[1:]
+        # The class token, and any registers, come before the patches.
+        return [tokens[:, -rows * columns :].unflatten(1, self.grid) for tokens in layers]
+
+    def _project(self, frames: Tensor) -> tuple[list[Tensor], Tensor | None]:
+        """Each group's masked maps, and the mask branch's loss."""
+        layers = self.layer_outputs(frames)
+        mask, mask_loss = self.mask(_normalise(layers[-1]), frames)
+        mask = mask.repeat_interleave(2, 2).repeat_interleave(2, 3)
+        groups = _normalise(torch.cat(layers, 3)).movedim(3, 1).chunk(len(self.projections), 1)
+        pairs = zip(self.projections, groups, strict=True)
+        return [projection(maps) * mask for projection, maps in pairs], mask_loss
+
+    def augment(self, clips: Tensor, lengths: Tensor, draws: Draws) -> Tensor:
+        return clips.flip(-1).where(draws.uniform(1, 1, 1, 1) < 0.5, clips)
+
+    def training_losses(
+        self, output: BiggerGaitOutput, labels: Tensor, recipe: "Recipe"
+    ) -> dict[str, Tensor]:
+        terms = triplet_and_cross_entropy(Output(output.embeddings, output.logits), labels, recipe)
+        return terms if output.mask_loss is None else {**terms, "mask": output.mask_loss}
+
+    def opengait_weights(self) -> dict[str, Tensor]:
+        rules = {f"mask.{name}": f"Mask_Branch.{name}" for name in ("bn_s", "down_sampling")}
+        places = {"input_norm": 0, "hidden.0": 1, "hidden.1": 2, "output": 4, "output_norm": 6}
+        for group in range(len(self.projections)):
+            for ours, place in places.items():
+                rules[f"projections.{group}.{ours}"] = f"HumanSpace_Conv.{group}.{place}"
+        first, later = "pre_rgb.forward_block", "post_backbone.forward_block"
+        head = {"stem.0": f"{first}.conv1.conv", "stem.1": f"{first}.bn1"}
+        for block, stage in enumerate((first, later, later, later)):
+            head |= block_rules(block, f"{stage}.layer{block + 1}.0", OPENGAIT_BLOCK)
+        for number in range(len(self.heads)):
+            for ours, theirs in (head | OPENGAIT_HEAD).items():
+                rules[f"heads.{number}.{ours}"] = f"Gait_Net.real_gait.{number}.{theirs}"
+        return renamed(self, rules)
+
+    @staticmethod
+    def opengait_arguments(weights: Mapping[str, Tensor]) -> dict[str, object]:
+        """The constructor's arguments that a checkpoint of OpenGait's implies."""
+        groups, heads = (
+            1 + max(map(int, re.findall(rf"{name}\.(\d+)\.", " ".join(weights))), default=0)
+            for name in ("HumanSpace_Conv", "real_gait")
+        )
+        form = "grouped" if groups <= _FORMS["grouped"][0] else "plain"
+        if groups > _FORMS[form][0] or heads > _FORMS[form][1]:
+            raise UsageError(
+                f"This BiggerGait has {groups} groups and {heads} heads. The known forms have "
+                "6 groups and 2 heads, or 12 of each."
+            )
+        return {"form": form, "mask": None, "mask_steps": 0}
+
+    def used_opengait_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """OpenGait's files repeat each head for its groups, and hold the frozen backbone too."""
+        for key, ours in self.backbone.state_dict().items():
+            theirs = weights.get(f"Backbone.{key}", ours)
+            if theirs.shape != ours.shape or not torch.allclose(theirs.to(ours), ours, 1e-2, 1e-3):
+                raise UsageError(
+                    f"The checkpoint's backbone differs from {self.backbone.name_or_path} in "
+                    f"{key}. Name the one that it was trained on: --model-arg backbone=NAME."
+                )
+        return {key: weights[key] for key in self.opengait_weights() if key in weights}
