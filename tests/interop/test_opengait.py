@@ -90,7 +90,7 @@ def test_filters_apply_to_the_training_data_alone(config):
         ({"excluding": "COAT"}, "Unknown factor"),
         ({"unequal": "resample"}, "Choose from: refuse, skip"),
         ({"binary": "false"}, "true or false"),
-        ({"binary": True, "data_in_use": "pose"}, "for grey images"),
+        ({"binary": True, "data_in_use": "pose"}, "for silhouettes and parsing maps"),
     ],
 )
 def test_no_key_is_ignored_in_silence(config, keys, message, training):
