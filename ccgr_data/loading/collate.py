@@ -1,8 +1,8 @@
-"""Samples into a batch, for a user's own DataLoader."""
+"""Putting clips together: into a zero-padded batch, or a list of tensors."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial, reduce
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial, reduce
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,12 +11,15 @@ from torch.utils.data import default_collate
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.buffers import Memory
-from ccgr_data.loading.padding import as_array, padded
 from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities.base import Array, Shape
 
 #: Fields by name. A transform may add any value.
 Sample = dict[str, Any]
 Batch = dict[str, Any]
+
+#: `collate` sees only samples, so a dataset adds its derived modalities here as it makes them.
+modality_fields = set(MODALITIES)
 
 _memory = PerProcess(partial(Memory, largest_reused=2**26))  # it lasts as long as the process
 
@@ -32,7 +35,9 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
     if not isinstance(samples[0], Mapping):
         raise UsageError(f"A transform must return a dict; got {type(samples[0]).__name__}.")
     of_modalities = {
-        name: [len(sample[name]) for sample in samples] for name in MODALITIES if name in samples[0]
+        name: [len(sample[name]) for sample in samples]
+        for name in samples[0]
+        if name in modality_fields
     }
     return _collate(samples, [sample.get("key") for sample in samples], of_modalities)
 
@@ -48,11 +53,11 @@ def _collate(
         unequal = len(set(lengths)) > 1
         if isinstance(first, Mapping):
             batch[name] = _collate(values, keys, of_modalities)
-        elif is_array and (unequal or name in MODALITIES):
+        elif is_array and (unequal or name in modality_fields):
             batch[name] = _pad(name, keys, lengths, list(map(torch.as_tensor, values)))
             has_lengths = lengths in of_modalities.values() or f"{name}_length" in samples[0]
-            if name in MODALITIES or not has_lengths:
-                batch[f"{name}_length"] = torch.tensor(lengths)
+            if name in modality_fields or not has_lengths:
+                batch[f"{name}_length"] = torch.tensor(lengths, dtype=torch.int64)
         elif unequal:
             raise UsageError(
                 f"Only tensors and arrays are padded; got {name} as a {type(first).__name__} of "
@@ -67,6 +72,108 @@ def _pad(
     name: str, keys: list[object], lengths: list[int], clips: list[torch.Tensor]
 ) -> torch.Tensor:
     dtype = reduce(torch.promote_types, {clip.dtype for clip in clips})
-    groups = (as_array(clip if clip.dtype == dtype else clip.to(dtype))[None] for clip in clips)
-    batch = padded(name, keys, lengths, groups, partial(_memory.get().empty, dtype=dtype))
-    return batch.to(clips[0].device)
+    padded = PaddedClips(name, keys, lengths, partial(_memory.get().empty, dtype=dtype))
+    for clip in clips:
+        padded.add(as_array(clip if clip.dtype == dtype else clip.to(dtype))[None])
+    return padded.finish().to(clips[0].device)
+
+
+class Clips(Protocol):
+    """Collects one field's clips, in order."""
+
+    def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """Memory to decode the next clip into, which `add` may then not have to copy."""
+
+    def add(self, group: Array) -> None:
+        """Take the next few clips, `(n, t, ...)`. Frames past a clip's length are ignored."""
+
+
+class ClipList:
+    """Clips as tensors with memory of their own, so that keeping one does not keep the others."""
+
+    def __init__(self, lengths: Sequence[int], dtype: type[np.generic]) -> None:
+        self._lengths, self._dtype = lengths, dtype
+        self.tensors: list[torch.Tensor] = []
+
+    def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
+
+    def add(self, group: Array) -> None:
+        is_usable = len(group) == 1 and group.dtype == self._dtype and group.flags.carray
+        for frames in group:
+            clip = frames[: self._lengths[len(self.tensors)]]
+            if not is_usable:
+                clip = _copy(clip, np.empty(clip.shape, self._dtype))
+            self.tensors.append(torch.from_numpy(clip))
+
+
+class PaddedClips:
+    """Clips in one zero-padded tensor `(N, T, ...)`. With `scale`, values are divided by 255."""
+
+    def __init__(
+        self,
+        name: str,
+        keys: Sequence[object],
+        lengths: Sequence[int],
+        empty: Callable[[Shape], torch.Tensor],
+        *,
+        scale: bool = False,
+    ) -> None:
+        self.lengths = lengths
+        self._name, self._keys, self._empty, self._scale = name, keys, empty, scale
+        self._done = 0
+        self._slots: Array | None = None
+
+    def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        [place] = self._next((1, *shape))
+        return place if place.dtype == dtype else np.empty(shape, dtype)
+
+    def add(self, group: Array) -> None:
+        place = self._next(group.shape)
+        if self._scale:
+            np.divide(group, np.float32(255), out=place)
+        elif not np.may_share_memory(group, place):  # or it was decoded in its place
+            _copy(group, place)
+        self._done += len(group)
+
+    def finish(self) -> torch.Tensor:
+        if min(self.lengths) < (longest := max(self.lengths)):
+            as_array(self._batch)[np.arange(longest) >= np.array(self.lengths)[:, None]] = 0
+        return self._batch
+
+    def _next(self, shape: Shape) -> Array:
+        """The place of the next group of clips. The first group decides the size of a frame."""
+        if self._slots is None:
+            self._batch = self._empty((len(self.lengths), max(self.lengths), *shape[2:]))
+            self._slots = as_array(self._batch)
+        check_frame_size(self._name, self._keys[self._done], shape[2:], self._slots.shape[2:])
+        return self._slots[self._done : self._done + shape[0], : shape[1]]
+
+
+def check_frame_size(name: str, key: object, frame: Shape, expected: Shape) -> None:
+    if frame != expected:
+        resizable = name in MODALITIES and MODALITIES[name].may_be_video
+        fix = "Set rgb_size" if resizable else "Give them one size with a transform"
+        raise UsageError(f"{key} has {name} frames of {frame} in a batch of {expected}. {fix}.")
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """The same memory for NumPy, which copies on one thread where torch would start more."""
+    plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+    return plain.numpy(force=True)
+
+
+def _copy(source: Array, target: Array) -> Array:
+    has_whole_rows = source.dtype == target.dtype and source.strides[-1] == source.itemsize
+    if has_whole_rows and not source.flags.c_contiguous:
+        # Seen as one item each, the rows of cropped frames are copied twice as fast.
+        row = _opaque(source.shape[-1] * source.itemsize)
+        target.view(row)[...] = source.view(row)
+    else:
+        target[...] = source
+    return target
+
+
+@cache
+def _opaque(size: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size))

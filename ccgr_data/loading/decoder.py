@@ -1,33 +1,36 @@
-"""From checked members to samples and batches: decode, pick frames, crop."""
+"""From a job's rows to samples or a batch: pick frames, read, decode, crop."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import chain
-from typing import NamedTuple
+from functools import cached_property, partial, reduce
+from typing import TypeVar
 
 import numpy as np
 import torch
 
+from ccgr_data._runtime.threads import stop_if_abandoned
 from ccgr_data.catalog.hashing import Hashes
 from ccgr_data.loading.clips import Frames, same_moments
-from ccgr_data.loading.collate import Batch, Sample, collate
+from ccgr_data.loading.collate import (
+    Batch,
+    ClipList,
+    Clips,
+    PaddedClips,
+    Sample,
+    collate,
+    modality_fields,
+)
 from ccgr_data.loading.delivery import Delivery
 from ccgr_data.loading.order import Numbers
-from ccgr_data.loading.padding import padded
-from ccgr_data.loading.rows import Members, Subset
-from ccgr_data.modalities import COMPANIONS, MODALITIES
+from ccgr_data.loading.pipeline import Job, single_job
+from ccgr_data.loading.rows import Subset
+from ccgr_data.modalities import Fit, RGBFit, make_fit
 from ccgr_data.modalities.base import Array
+from ccgr_data.store.decode import decode_members, read_frames
 from ccgr_data.store.format.index import Rows
-from ccgr_data.store.format.packed import Packed
+from ccgr_data.store.format.members import Member, is_video
 
-
-class Fetched(NamedTuple):
-    """Rows of a subset, the seeds of their clips, and their members."""
-
-    numbers: Numbers
-    seeds: Hashes
-    members: Members
+C = TypeVar("C", bound=Clips)
 
 
 @dataclass(frozen=True)
@@ -37,81 +40,113 @@ class Decoder:
     crop: bool
     rgb_size: tuple[int, int] | None
     transform: Callable[[Sample], Sample] | None
+    rgb_fit: RGBFit = "stretch"
 
-    def samples(self, fetched: Fetched) -> list[Sample]:
+    def samples(self, job: Job) -> list[Sample]:
         """Samples, before the transform."""
-        columns: dict[str, Sequence[object]] = {**self.subset.about(fetched.numbers)}
-        for modality, lengths, groups in self._clips(fetched):
-            dtype = MODALITIES[modality].dtype
-            # Copies, so that a sample that is kept does not keep its whole group.
-            clips = (clip.copy() if len(group) > 1 else clip for group in groups for clip in group)
-            columns[modality] = [
-                torch.from_numpy(np.require(clip[:length], dtype, ["C", "W"]))
-                for clip, length in zip(clips, lengths, strict=True)
-            ]
+        modalities = self.subset.modalities
+        modality_fields.update(modalities)
+        clips = self._decode(job, lambda name, lengths: ClipList(lengths, modalities[name].dtype))
+        columns = self.subset.about(job.numbers) | {n: own.tensors for n, own in clips.items()}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def load(self, numbers: Numbers, seeds: Hashes) -> list[Sample]:
         """Finished samples, read and decoded on the caller's thread."""
-        samples = self.samples(Fetched(numbers, seeds, self.subset.read(numbers)))
-        return [self.finish(sample) for sample in samples]
+        return list(map(self.finish, self.samples(single_job(self.subset, numbers, seeds))))
 
     def finish(self, sample: Sample) -> Sample:
         return self.transform(sample) if self.transform else sample
 
-    def batch(self, fetched: Fetched, delivery: Delivery) -> Batch:
+    def batch(self, job: Job, delivery: Delivery) -> Batch:
         """The same as collating the samples, but each clip is written straight into its place."""
         if self.transform:
-            return collate([self.finish(sample) for sample in self.samples(fetched)])
-        batch: Batch = {
-            name: values if isinstance(values[0], str) else torch.from_numpy(np.array(values))
-            for name, values in self.subset.about(fetched.numbers).items()
-        }
-        for modality, lengths, groups in self._clips(fetched):
-            declared = MODALITIES[modality]
-            as_declared = getattr(torch, declared.dtype.__name__)
-            dtype = delivery.image_dtype if declared.is_image else as_declared
-            scale = declared.is_image and dtype != torch.uint8
-            empty = partial(delivery.empty, dtype=dtype)
-            batch[modality] = padded(modality, batch["key"], lengths, groups, empty, scale=scale)
-            batch[f"{modality}_length"] = torch.from_numpy(np.array(lengths, np.int64))
+            return collate([self.finish(sample) for sample in self.samples(job)])
+        batch = self.subset.batch_fields(job.numbers)
+
+        def padded(name: str, lengths: list[int]) -> PaddedClips:
+            modality = self.subset.modalities[name]
+            dtype = torch.from_numpy(np.empty(0, modality.dtype)).dtype
+            scale = modality.is_image and delivery.image_dtype != dtype
+            empty = partial(delivery.empty, dtype=delivery.image_dtype if scale else dtype)
+            return PaddedClips(name, batch["key"], lengths, empty, scale=scale)
+
+        for name, clips in self._decode(job, padded).items():
+            batch[name] = clips.finish()
+            batch[f"{name}_length"] = torch.from_numpy(np.array(clips.lengths, np.int64))
         return batch
 
-    def _clips(self, fetched: Fetched) -> Iterator[tuple[str, list[int], Iterable[Array]]]:
-        """For each modality, the clips' lengths, and the clips in groups as `padded` takes them."""
-        stored = {name: rows[fetched.numbers] for name, rows in self.subset.stored.items()}
+    @cached_property
+    def _fit(self) -> Fit | None:
+        return make_fit(self.rgb_size, self.rgb_fit)
+
+    def _decode(self, job: Job, collector: Callable[[str, list[int]], C]) -> dict[str, C]:
+        """Decode each modality into `collector(name, the lengths of its clips)`."""
+        subset, results = self.subset, dict[str, C]()
+        stored = {name: rows[job.numbers] for name, rows in subset.stored.items()}
         shortest = reduce(np.minimum, (rows["frames"] for rows in stored.values()))
-        common, counts = self.frames.pick(fetched.seeds, shortest) if self.frames else (None, None)
-        for modality, rows in stored.items():
+        common, counts = self.frames.pick(job.seeds, shortest) if self.frames else (None, None)
+        for source, rows in stored.items():
             picks, lengths = common, rows["frames"]
             if picks is not None and len(stored) > 1 and (lengths != shortest).any():
                 picks = same_moments(picks, lengths[:, None], shortest[:, None])
-            groups = self._decode(modality, rows, fetched.members[modality], picks)
-            for name, finished in self._made_from(modality, groups).items():
-                yield name, counts or lengths.tolist(), finished
+            names = [name for name in subset.rows if subset.measured.get(name, name) == source]
+            outputs = {name: collector(name, counts or lengths.tolist()) for name in names}
+            self._fill(outputs, job, source, rows, picks)
+            results |= outputs
+        return results
 
-    def _decode(
-        self, modality: str, rows: Rows, members: Packed, picks: Numbers | None
-    ) -> Iterator[Array]:
-        declared = MODALITIES[modality]
+    def _fill(
+        self, outputs: Mapping[str, Clips], job: Job, name: str, rows: Rows, picks: Numbers | None
+    ) -> None:
+        """Read a stored modality, and add its clips and any measured from them to `outputs`."""
+        store, fetcher = self.subset.store, self.subset.fetchers[name]
+        modality, picked = store.modalities[name], None if picks is None else picks.shape[1]
+        fit = self._fit if modality.may_be_video else None
+        is_measured = outputs.keys() != {name}
 
         def view(stored: Array) -> Array:
-            frames = declared.as_loaded(stored)
-            return declared.crop(frames) if self.crop else frames
+            frames = modality.as_loaded(stored)
+            return modality.crop(frames) if self.crop else frames
 
-        return self.subset.store.decode_many(modality, rows, members, picks, view)
+        groups: Iterator[Array]
+        if not is_measured and (tables := fetcher.tables(rows, picked)):
+            allocate = np.empty if fit else outputs[name].allocate
+            groups = read_frames(fetcher, rows, tables, picks, view, allocate)
+        else:
+            members = job.members(name)
+            if is_measured or (modality.may_be_video and any(map(is_video, members))):
+                for n, member in enumerate(members):
+                    self._add_video(
+                        outputs, name, rows[n], member, None if picks is None else picks[n]
+                    )
+                return
+            groups = decode_members(store, name, rows, members, picks, view)
+        for group in groups:
+            for part in (modality.resize(clip, fit)[None] for clip in group) if fit else [group]:
+                outputs[name].add(part)
 
-    def _made_from(self, modality: str, groups: Iterator[Array]) -> dict[str, Iterable[Array]]:
-        """The modalities that these decoded clips give: their own, and those measured from them."""
-        names = [n for n in self.subset.rows if self.subset.measured.get(n, n) == modality]
-        if names == [modality] and not (self.rgb_size and MODALITIES[modality].may_be_video):
-            return {modality: groups}
-        # Clip by clip, so that a video is decoded once and only one is held at its full size.
-        clips = ([self._make(name, clip) for name in names] for clip in chain.from_iterable(groups))
-        return dict(zip(names, zip(*clips, strict=True), strict=True))
-
-    def _make(self, name: str, clip: Array) -> Array:
-        """A group of one clip."""
-        if name in self.subset.measured:
-            return COMPANIONS[name].measure(clip)[None]
-        return (MODALITIES[name].resize(clip, self.rgb_size) if self.rgb_size else clip)[None]
+    def _add_video(
+        self,
+        outputs: Mapping[str, Clips],
+        name: str,
+        row: np.void,
+        member: Member,
+        picks: Numbers | None,
+    ) -> None:
+        """Decode a member once, for its fitted frames and for the sizes of their contents."""
+        stop_if_abandoned()  # a batch of videos takes seconds
+        store, fit, code, length = (
+            self.subset.store,
+            self._fit,
+            int(row["code"]),
+            int(row["frames"]),
+        )
+        count, out, ratios = length if picks is None else len(picks), None, None
+        for measured in outputs.keys() - {name}:
+            self.subset.check_measurable(measured, code, member)
+            ratios = np.empty((count, 2), np.int64)
+        if fit and name in outputs:
+            out = outputs[name].allocate((count, 3, fit.height, fit.width), np.dtype(np.uint8))
+        clip = store.decode(name, code, length, member, picks, fit=fit, out=out, ratios=ratios)
+        for field, output in outputs.items():
+            output.add((clip if field == name or ratios is None else ratios)[None])

@@ -1,6 +1,7 @@
 """The memory that batches are built in, and their way to the device."""
 
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,29 @@ from torch.utils.data import get_worker_info
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.buffers import Memory
 from ccgr_data.loading.collate import Batch
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.modalities import MODALITIES, Modality
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move a tensor to a device. For a GPU it is pinned first, so the CPU need not wait."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def scale_images(images: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """uint8 images as floats from 0 to 1. Floats are only cast, and other types are kept."""
+    if images.dtype == torch.uint8:
+        wide = torch.promote_types(dtype, torch.float32)
+        # By a tensor, since CUDA turns division by a number into a less exact product.
+        images = images / torch.full((1,), 255, dtype=wide, device=images.device)
+    return images.to(dtype) if images.is_floating_point() else images
+
+
+@cache
+def _copy_stream(index: int) -> torch.cuda.Stream:
+    """One for each GPU. torch caches memory by stream, so a new stream would strand the old's."""
+    return torch.cuda.Stream(index)
 
 
 class SentBatch(NamedTuple):
@@ -26,7 +49,9 @@ class Delivery:
     while the caller computes.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype | None, modalities: Mapping[str, Modality]
+    ) -> None:
         if get_worker_info() and device.type != "cpu":
             raise UsageError(
                 f"A DataLoader worker cannot deliver to {device}. Iterate over the stream itself, "
@@ -34,8 +59,14 @@ class Delivery:
             )
         self._memory = Memory()
         self._dtype = dtype or torch.uint8
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._device = self._stream.device if self._stream else device
+        # A transform may add a built-in modality, such as silhouettes made from parsing maps.
+        images = {name for name, kind in {**MODALITIES, **modalities}.items() if kind.is_image}
+        self._scaled = () if self._dtype == torch.uint8 else images
+        self._stream = None
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            device, self._stream = torch.device("cuda", index), _copy_stream(index)
+        self._device = device
         #: What images are built as. Scaling each clip while it is in the CPU's cache is quickest.
         self.image_dtype = (
             torch.float32 if (device.type, dtype) == ("cpu", torch.float32) else torch.uint8
@@ -43,19 +74,19 @@ class Delivery:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if self._stream:
-            with torch.cuda.device(self._device):
-                return torch.empty(shape, dtype=dtype, pin_memory=True)
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
         return self._memory.empty(shape, dtype)
 
-    def send(self, batch: Batch) -> SentBatch:
-        """Start the batch on its way. Lengths stay on the CPU, where reading them costs no wait."""
-        if not self._stream and self._device.type == "cpu" and self._dtype == torch.uint8:
-            return SentBatch(batch, None)
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for name, value in batch.items():
-                if isinstance(value, torch.Tensor) and not name.endswith("_length"):
-                    batch[name] = self._scaled(name, self._moved(value))
-        return SentBatch(batch, self._stream.record_event() if self._stream else None)
+    def send(self, build: Callable[[], Batch]) -> SentBatch:
+        """On one of the loader's threads, build a batch and start it on its way."""
+        if not self._stream:
+            is_there = self._device.type == "cpu" and not self._scaled
+            return SentBatch(build() if is_there else self._move(build()), None)
+        # A new thread starts on GPU 0, and even pinning memory would open a context there.
+        torch.cuda.set_device(self._device)
+        batch = build()
+        with torch.cuda.stream(self._stream):
+            return SentBatch(self._move(batch), self._stream.record_event())
 
     def receive(self, sent: SentBatch) -> Batch:
         """Make the caller's stream wait for the batch, and keep its memory until that is done."""
@@ -67,16 +98,10 @@ class Delivery:
                     value.record_stream(current)
         return sent.batch
 
-    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._stream and tensor.is_cpu:
-            return tensor.pin_memory().to(self._device, non_blocking=True)
-        return tensor.to(self._device)
-
-    def _scaled(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if not (name in MODALITIES and MODALITIES[name].is_image) or self._dtype == torch.uint8:
-            return tensor
-        if tensor.dtype == torch.uint8:
-            wide = torch.promote_types(self._dtype, torch.float32)
-            # By a tensor, since CUDA turns division by a number into a less exact product.
-            tensor = tensor / torch.full((1,), 255, dtype=wide, device=tensor.device)
-        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+    def _move(self, batch: Batch) -> Batch:
+        """Lengths stay on the CPU, where reading them costs no wait."""
+        for name, value in batch.items():
+            if isinstance(value, torch.Tensor) and not name.endswith("_length"):
+                moved = upload(value, self._device)
+                batch[name] = scale_images(moved, self._dtype) if name in self._scaled else moved
+        return batch

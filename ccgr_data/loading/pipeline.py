@@ -11,9 +11,8 @@ from ccgr_data._runtime.threads import read_ahead, waiting
 from ccgr_data.catalog import COVARIATES, WALKS
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.catalog.keys import Codes, unpack
-from ccgr_data.loading.decoder import Fetched
 from ccgr_data.loading.order import Numbers
-from ccgr_data.loading.rows import Members, Subset
+from ccgr_data.loading.rows import Subset
 from ccgr_data.store.format.packed import Packed
 
 T = TypeVar("T")
@@ -25,41 +24,40 @@ _COVARIATE_OF_WALK = np.array([[c.name for c in COVARIATES].index(w.covariate) f
 
 
 class Read:
-    """Rows that are fetched together, by the first job that needs any of them."""
+    """Rows whose members are fetched together, by the first job that needs any of them."""
 
     def __init__(self, subset: Subset, numbers: Numbers) -> None:
         self._subset, self._numbers = subset, numbers
         self._lock = threading.Lock()
-        self._members: Members | None = None
+        self._members: dict[str, Packed] = {}
 
-    def members(self) -> Members:
+    def members(self, modality: str) -> Packed:
+        if modality in self._members:
+            return self._members[modality]
         if not self._lock.acquire(blocking=False):
             with waiting():
                 self._lock.acquire()
         try:
-            if self._members is None:
-                self._members = self._subset.read(self._numbers)
-            return self._members
+            if modality not in self._members:
+                rows = self._subset.stored[modality][self._numbers]
+                self._members[modality] = self._subset.fetchers[modality].members(rows)
+            return self._members[modality]
         finally:
             self._lock.release()
 
 
 class Job(NamedTuple):
-    """Rows to decode together, and the parts of one or two reads that hold their members."""
+    """Rows to decode together, their clips' seeds, and their parts of one or two reads."""
 
     numbers: Numbers
     seeds: Hashes
     parts: list[tuple[Read, slice]]
 
-    def fetch(self) -> Fetched:
-        self.parts[-1][0].members()  # its own read first: an earlier job is at work on the other
-        pieces = [
-            {modality: members[part] for modality, members in read.members().items()}
-            for read, part in self.parts
-        ]
-        first, last = pieces[0], pieces[-1]
-        whole = first if first is last else {m: Packed.of([*first[m], *last[m]]) for m in first}
-        return Fetched(self.numbers, self.seeds, whole)
+    def members(self, modality: str) -> Packed:
+        """Fetch the rows' whole members."""
+        # The job's own read comes first, since an earlier job is at work on the other one.
+        own, *earlier = (read.members(modality)[part] for read, part in reversed(self.parts))
+        return Packed.of([*earlier[0], *own]) if earlier else own
 
 
 def single_job(subset: Subset, numbers: Numbers, seeds: Hashes) -> Job:
@@ -89,7 +87,7 @@ def pass_jobs(subset: Subset, numbers: Numbers, size: int, seed: Hashes) -> Iter
 
 def run(
     jobs: Iterable[Job],
-    decode: Callable[[Fetched], T],
+    decode: Callable[[Job], T],
     threads: int,
     size: Callable[[T], int] = lambda _: 0,
 ) -> Iterator[T]:
@@ -98,9 +96,7 @@ def run(
     Results of a large `size` in bytes, such as whole videos, are made fewer at a time.
     """
     most = threads + _JOBS_IN_FLIGHT + 1
-    results = read_ahead(
-        lambda job: decode(job.fetch()), jobs, threads, _JOBS_IN_FLIGHT, _JOBS_IN_FLIGHT
-    )
+    results = read_ahead(decode, jobs, threads, _JOBS_IN_FLIGHT, _JOBS_IN_FLIGHT)
     for result in results:
         results.ahead = min(most, max(_JOBS_IN_FLIGHT, _BYTES_AHEAD // (size(result) or 1)))
         yield result

@@ -28,9 +28,9 @@ from ccgr_data.loading.order import Numbers
 from ccgr_data.modalities import COMPANIONS, MODALITIES
 from ccgr_data.modalities.base import Array, Shape
 from ccgr_data.store import Store
-from ccgr_data.store.follower import Follower
-from ccgr_data.store.format.members import is_video
-from ccgr_data.store.packed import Packed
+from ccgr_data.store.fetch import Fetcher
+from ccgr_data.store.format.members import Member, is_video
+from ccgr_data.store.format.packed import Packed
 from ccgr_data.store.selected import select_rows
 
 #: For each modality, the members of some rows.
@@ -125,12 +125,11 @@ class Subset:
         self.subjects: tuple[int, ...] = tuple(subjects[self.starts[:-1]].tolist())
         self._labels = np.searchsorted(self.subjects, range(len(SUBJECT_NAMES))).astype(np.int64)
         self._person_fields = _person_fields(store.manifest.people)
-        # True if whole shards are selected, so neighbouring reads can be merged.
-        self._fills_shards = {
-            name: len(self) == sum(store.shards[name][s].sequences for s in self.subjects)
-            for name in self.stored
-        }
-        self._followers = {name: Follower(store, name) for name in self.stored}
+        self.fetchers = {}
+        for name in self.stored:
+            # True if whole shards are selected, so neighbouring reads can be merged.
+            whole = len(self) == sum(store.shards[name][s].sequences for s in self.subjects)
+            self.fetchers[name] = Fetcher(store, name, bridge=whole)
         if store.reader.cache:
             store.reader.cache.protect(
                 store.shards[m][s] for m in self.stored for s in self.subjects
@@ -166,19 +165,20 @@ class Subset:
         return ", ".join(f"{count:,} left out {why}" for why, count in self.left_out.items())
 
     def read(self, numbers: Numbers) -> Members:
-        members = {
-            name: self._followers[name].read(rows[numbers], bridge=self._fills_shards[name])
-            for name, rows in self.stored.items()
-        }
+        """The whole members of these rows."""
+        members = {n: self.fetchers[n].members(rows[numbers]) for n, rows in self.stored.items()}
         for name, source in self.measured.items():
             for code, member in zip(self.codes[numbers], members[source], strict=True):
-                if not is_video(member):
-                    raise UsageError(
-                        f"{self.store.location} has no {name}, and they can be measured only from "
-                        f"videos, but the {source} of {format_key(code)} came from a pickle, which "
-                        f"may have been resized. Ingest the {name} pickles too."
-                    )
+                self.check_measurable(name, code, member)
         return members
+
+    def check_measurable(self, name: str, code: int, member: Member) -> None:
+        if not is_video(member):
+            raise UsageError(
+                f"{self.store.location} has no {name}, and they can be measured only from videos, "
+                f"but the {self.measured[name]} of {format_key(code)} came from a pickle, which "
+                f"may have been resized. Ingest the {name} pickles too."
+            )
 
     def about(self, numbers: Numbers) -> dict[str, list[Any]]:
         """The fields of these rows' samples, other than the modalities."""

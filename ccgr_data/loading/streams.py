@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -15,7 +16,6 @@ from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import thread_count, whole_number
 from ccgr_data.loading.collate import Batch
-from ccgr_data.loading.decoder import Fetched
 from ccgr_data.loading.delivery import Delivery, SentBatch
 from ccgr_data.loading.order import Numbers, identity_draws, sampled_clip_seeds, share
 from ccgr_data.loading.passes import Passes
@@ -49,10 +49,10 @@ class BatchMaker:
         self._threads = thread_count(threads)
 
     def batches(self, sampling: Sampling, jobs: Iterable[pipeline.Job]) -> Iterator[Batch]:
-        delivery = Delivery(self._device, self._dtype)
+        delivery = Delivery(self._device, self._dtype, sampling.subset.modalities)
 
-        def decode(fetched: Fetched) -> SentBatch:
-            return delivery.send(sampling.decoder.batch(fetched, delivery))
+        def decode(job: pipeline.Job) -> SentBatch:
+            return delivery.send(partial(sampling.decoder.batch, job, delivery))
 
         threads = self._threads or default_threads(sampling.subset)
         return map(delivery.receive, pipeline.run(jobs, decode, threads, _size))

@@ -8,9 +8,9 @@ from rich.filesize import decimal
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.errors import UsageError
-from ccgr_data.store.follower import Follower
+from ccgr_data.store.fetch import Fetcher
 from ccgr_data.store.format.index import Rows, rows_of
-from ccgr_data.store.ranges import merge
+from ccgr_data.store.io.ranges import merge
 from ccgr_data.store.store import Store
 
 _AT_ONCE = 16
@@ -31,7 +31,7 @@ def download(store: Store, selected: Mapping[str, Rows]) -> None:
     refusals = cache.refusals
     with progress("Downloading", size) as advance:
         for modality, rows in selected.items():
-            read, parts = Follower(store, modality).read, _requests(store, modality, rows)
+            read, parts = Fetcher(store, modality).members, _requests(store, modality, rows)
             with closing(read_ahead(read, parts, _AT_ONCE, _AT_ONCE)) as results:
                 for members in results:
                     if cache.refusals > refusals:

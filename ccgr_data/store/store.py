@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.threads import read_ahead, stop_if_abandoned
+from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.keys import CELLS, Codes, format_key
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.modalities import COMPANIONS, MODALITIES, Modality
-from ccgr_data.modalities.base import Array, Shape
+from ccgr_data.modalities.base import Array, Fit, Shape
 from ccgr_data.modalities.derived import Derived
 from ccgr_data.store.edition import looks_like_mini
 from ccgr_data.store.format.codecs import CODECS, Codec
@@ -23,14 +23,13 @@ from ccgr_data.store.format.frame_shapes import FrameShapes, frame_shape_of
 from ccgr_data.store.format.index import Rows, decode_frame_shapes, decode_index
 from ccgr_data.store.format.limits import MAX_METADATA_BYTES
 from ccgr_data.store.format.manifest import MANIFEST, Contents, Manifest, parse_manifest
-from ccgr_data.store.format.members import Member, content_checksum, decode_array, is_video
+from ccgr_data.store.format.members import Member, Picks, content_checksum, decode_array, is_video
 from ccgr_data.store.format.packed import Packed
 from ccgr_data.store.format.video import decode_video
 from ccgr_data.store.io.cache import Cache
 from ccgr_data.store.io.location import Location
+from ccgr_data.store.io.ranges import Span
 from ccgr_data.store.io.reader import Reader
-from ccgr_data.store.joined import Joined, Picks, View, groups, take
-from ccgr_data.store.ranges import Span
 
 T = TypeVar("T")
 
@@ -144,54 +143,32 @@ class Store:
         frames: int,
         member: Member,
         picks: Picks | None = None,
-        view: View = np.asarray,
+        *,
+        fit: Fit | None = None,
+        out: Array | None = None,
+        ratios: Array | None = None,
     ) -> Array:
-        """The picked frames of a member, or all of them. The result may be read-only.
+        """The picked frames of one member, or all of them. The result may be read-only.
 
-        `view` is applied first, so that what it cuts away is never copied.
+        `out` and `ratios` are used only for a video, as `decode_video` describes.
         """
-        with self._naming(modality, code):
-            if self.modalities[modality].may_be_video and is_video(member):
-                return view(
-                    decode_video(member, range(frames) if picks is None else picks.tolist())
-                )
-            array = decode_array(self.modalities[modality], member, self.codec(modality))
+        declared = self.modalities[modality]
+        with self.naming(modality, code):
+            if declared.may_be_video and is_video(member):
+                numbers = range(frames) if picks is None else picks.tolist()
+                return decode_video(member, numbers, fit, out=out, ratios=ratios)
+            array = decode_array(declared, member, self.codec(modality))
             if len(array) != frames:
                 raise DataError(f"has {len(array)} frames where the index says {frames}")
-        return view(array) if picks is None else take(view(array), picks)
-
-    def decode_many(
-        self,
-        modality: str,
-        rows: Rows,
-        members: Packed,
-        picks: Picks | None,
-        view: View,
-    ) -> Iterator[Array]:
-        """`decode` for each row, with a row of `picks` each. Stacks a few clips at a time."""
-        codec, codes, lengths = self.codec(modality), rows["code"].tolist(), rows["frames"].tolist()
-        for run, sizes in groups(members, codec):
-            joined = None
-            if len(sizes) > 1:
-                joined = Joined.decode(
-                    self.modalities[modality], members[run], sizes, lengths[run], codec
-                )
-            if joined is None:
-                for n in range(run.start, run.stop):
-                    stop_if_abandoned()  # a batch of video takes seconds
-                    own = None if picks is None else picks[n]
-                    yield self.decode(modality, codes[n], lengths[n], members[n], own, view)[None]
-            elif picks is None:
-                yield from (view(array)[None] for array in joined.arrays())
-            else:
-                yield joined.clips(picks[run], view)
+        clip = array if picks is None else array.take(picks, axis=0)
+        return declared.resize(clip, fit) if fit else clip
 
     def spans(self, modality: str, rows: Rows) -> list[Span]:
+        """Where the rows' members are."""
         shards = self.shards[modality]
-        return [
-            Span(shards[code // CELLS], offset, size, checksum, code)
-            for code, offset, size, _, checksum, _, _ in rows.tolist()
-        ]
+        columns = (rows[name].tolist() for name in ("offset", "size", "checksum", "code"))
+        files = map(shards.__getitem__, (rows["code"] // CELLS).tolist())
+        return list(map(Span._make, zip(files, *columns, strict=True)))
 
     def _index(self, modality: str) -> tuple[Member, str]:
         """An index's bytes, and its name for messages."""
@@ -207,7 +184,7 @@ class Store:
         def read(part: Rows) -> list[T]:
             results = []
             for code, member in zip(part["code"].tolist(), self.read(modality, part), strict=True):
-                with self._naming(modality, code):
+                with self.naming(modality, code):
                     results.append(measure(member))
             advance(len(part))
             return results
@@ -221,7 +198,7 @@ class Store:
             return list(chain.from_iterable(results))
 
     @contextmanager
-    def _naming(self, modality: str, code: int) -> Iterator[None]:
+    def naming(self, modality: str, code: int) -> Iterator[None]:
         """Say which member a DataError is about."""
         try:
             yield

@@ -14,7 +14,7 @@ import pytest
 from ccgr_data import CCGR, UsageError
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Cache, Location, Store
-from ccgr_data.store.ranges import Range
+from ccgr_data.store.io.ranges import Range
 from tests import processes, servers, trees
 from tests.loading.checks import digests, take
 

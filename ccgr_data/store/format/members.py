@@ -3,10 +3,11 @@
 import io
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from ccgr_data.errors import DataError
@@ -15,6 +16,9 @@ from ccgr_data.modalities.base import Array, Shape
 from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.codecs import Member as Member
 from ccgr_data.store.format.limits import check_limits
+
+#: Frame numbers.
+Picks = NDArray[np.integer[Any]]
 
 # NumPy pads a header to a multiple of 64 bytes. Most take 128.
 _LONGEST_HEADER = 256
@@ -75,16 +79,37 @@ def header_size(data: bytes | memoryview) -> int:
     return 10 + int.from_bytes(data[8:10], "little")
 
 
-@lru_cache(maxsize=4096)  # parsing a header takes a quarter as long as decompressing a sequence
+@lru_cache(maxsize=4096)
 def read_header(modality: Modality | str, header: bytes) -> tuple[Shape, np.dtype[Any], int]:
-    """The shape, type and size in bytes of the array that follows an .npy header."""
+    """The shape, type and size in bytes of the modality's array that follows an .npy header."""
+    length, frame = _parse_header(header)
+    check_form(modality, shape := (length, *frame.shape), frame.dtype)
+    return shape, frame.dtype, length * frame.nbytes
+
+
+class FrameType(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+    nbytes: int
+
+
+def common_frame_type(modality: Modality, headers: list[bytes], lengths: list[int]) -> FrameType:
+    """The one type of frame that these .npy headers declare, with these numbers of frames."""
+    read_header(modality, headers[0])
+    found, frames = zip(*map(_parse_header, headers), strict=True)
+    if list(found) != lengths or frames.count(frames[0]) != len(frames):
+        raise DataError(f"has {found[0]} frames where the index says {lengths[0]}")
+    return frames[0]  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=4096)  # parsing a header takes longer than decoding a clip
+def _parse_header(header: bytes) -> tuple[int, FrameType]:
     stream = io.BytesIO(header)
     try:
         version = npy.read_magic(stream)
         shape, fortran_order, dtype = npy.read_array_header_1_0(stream)
     except Exception as error:  # NumPy lets the errors of Python's own parser through
         raise DataError(f"is not a valid .npy file ({error})") from None
-    if version != (1, 0) or fortran_order:
-        raise DataError("is not a version 1 .npy file in C order")
-    check_form(modality, shape, dtype)
-    return shape, dtype, math.prod(shape) * dtype.itemsize
+    if version != (1, 0) or fortran_order or not shape:
+        raise DataError("is not a version 1 .npy file of frames in C order")
+    return shape[0], FrameType(shape[1:], dtype, math.prod(shape[1:]) * dtype.itemsize)

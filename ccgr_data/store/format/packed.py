@@ -1,12 +1,14 @@
 """Members that lie end to end in one buffer, where one call can check or decode many."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
-from ccgr_data.store.format.codecs import Member
+Member = bytes | memoryview
 
 
 class Packed(Sequence[memoryview]):
@@ -16,10 +18,10 @@ class Packed(Sequence[memoryview]):
         self.buffer, self.bounds = buffer, bounds
 
     @classmethod
-    def allocate(cls, sizes: Iterable[int]) -> "Packed":
-        """Uninitialised room for members of these sizes."""
+    def allocate(cls, sizes: Iterable[int], make: Callable[..., Any] = np.empty) -> "Packed":
+        """Memory for members of these sizes, uninitialised by default."""
         bounds = list(accumulate(sizes, initial=0))
-        return cls(np.empty(bounds[-1], np.uint8).data, bounds)
+        return cls(make(bounds[-1], np.uint8).data, bounds)
 
     @classmethod
     def of(cls, members: Sequence[Member]) -> "Packed":
@@ -51,3 +53,16 @@ class Packed(Sequence[memoryview]):
             )
         number = range(len(self))[which]
         return self.buffer[self.bounds[number] : self.bounds[number + 1]]
+
+
+def gather(buffer: memoryview, bounds: NDArray[np.int64], numbers: NDArray[np.int64]) -> memoryview:
+    """A copy of the numbered pieces of a buffer, end to end, made in one call without the GIL.
+
+    Piece i is `buffer[bounds[i]:bounds[i + 1]]`. The bounds must ascend, and lie in the buffer.
+    """
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(buffer)]
+    pieces = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+    # pa.array would import pandas, if it is installed.
+    indices = pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
+    _, offsets, data = pieces.take(indices).buffers()
+    return memoryview(data).cast("B")[: memoryview(offsets).cast("q")[len(numbers)]]

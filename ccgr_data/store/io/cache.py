@@ -25,8 +25,8 @@ from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.errors import UsageError
 from ccgr_data.store.format.manifest import File
 from ccgr_data.store.io.local import BINARY
-from ccgr_data.store.ranges import Range
-from ccgr_data.store.sparse import allow_holes, lock_range, size_on_disk
+from ccgr_data.store.io.ranges import Range
+from ccgr_data.store.io.sparse import allow_holes, lock_range, size_on_disk
 
 _BLOCK = 4096
 # Others write too, so a process looks again after this share of the room or this many seconds.

@@ -22,7 +22,7 @@ from ccgr_data._runtime.processes import PerProcess
 from ccgr_data._runtime.threads import read_ahead, waiting
 from ccgr_data.store.format.manifest import File
 from ccgr_data.store.format.packed import Packed
-from ccgr_data.store.ranges import Span
+from ccgr_data.store.io.ranges import Span
 
 _ReadInto = Callable[[int, memoryview, int], int]
 

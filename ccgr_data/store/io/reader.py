@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine  # as zlib's, but ten times as fast
 
 from ccgr_data._runtime.processes import PerProcess
@@ -17,7 +18,7 @@ from ccgr_data.store.format.packed import Packed
 from ccgr_data.store.io.cache import Cache
 from ccgr_data.store.io.local import read_files
 from ccgr_data.store.io.location import Location
-from ccgr_data.store.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Range, Span, merge, widen
+from ccgr_data.store.io.ranges import BRIDGED_GAP, NEIGHBOUR_GAP, Range, Span, merge, widen
 
 if TYPE_CHECKING:
     from ccgr_data.store.io.remote import Remote
@@ -52,9 +53,15 @@ class Reader:
 
     def read(self, spans: Sequence[Span], *, bridge: bool = False) -> Packed:
         """Each span's bytes, which have passed their checksum."""
-        wanted = _Wanted(spans)
-        if folder := self.location.folder:
-            wanted.read_files(lambda file: f"{folder}/{file.path}")
+        members = Packed.allocate([span.size for span in spans])
+        self.read_into(spans, members, bridge=bridge)
+        return members
+
+    def read_into(self, spans: Sequence[Span], members: Packed, *, bridge: bool = False) -> None:
+        """`read`, into memory that the caller gives."""
+        wanted = _Wanted(spans, members)
+        if self.location.folder:
+            wanted.read_files(self._local_path)
         else:
             if self.cache:
                 self._read_through(self.cache, wanted, bridge)
@@ -62,10 +69,26 @@ class Reader:
             gap = BRIDGED_GAP if bridge and not self.cache else NEIGHBOUR_GAP
             for _ in range(_TRIES_FOR_A_CHECKSUM):
                 if missing := wanted.missing():
-                    self._download(wanted, merge(spans, missing, gap))
+                    self._download(spans, members, merge(spans, missing, gap))
+                    wanted.check(missing)
         for number in wanted.missing():
             raise self._error(spans[number], self._diagnose(spans[number]))
-        return wanted.members
+
+    def peek(self, spans: Sequence[Span], *, download: bool) -> Packed:
+        """Each span's bytes, unchecked, for a caller that can check them and can do without them.
+
+        What is not on this machine's disk comes back as zeros, unless `download` is true.
+        """
+        members = Packed.allocate([span.size for span in spans], np.zeros)
+        if self.location.folder or self.cache:
+            read_files(spans, range(len(spans)), self._local_path, members)
+        holes = [number for number, member in enumerate(members) if not any(member)]
+        if holes and download and not self.location.folder:
+            self._download(spans, members, merge(spans, holes))
+        return members
+
+    def _local_path(self, file: File) -> str:
+        return self.cache.mirror(file) if self.cache else f"{self.location.folder}/{file.path}"
 
     def _read_through(self, cache: Cache, wanted: "_Wanted", bridge: bool) -> None:
         spans = wanted.spans
@@ -82,14 +105,14 @@ class Reader:
                 mine = {number for part in ranges for number in part.spans}
                 wanted.read_files(cache.mirror, mine)  # perhaps fetched just now
                 if missing := wanted.missing(mine):
-                    self._download(wanted, requests(missing))
+                    self._download(spans, wanted.members, requests(missing))
+                    wanted.check(missing)
             if others := [number for number in others if number not in mine]:
                 stop_if_abandoned()
                 with waiting():
                     time.sleep(0.01)
 
-    def _download(self, wanted: "_Wanted", ranges: list[Range]) -> None:
-        spans = wanted.spans
+    def _download(self, spans: Sequence[Span], members: Packed, ranges: list[Range]) -> None:
         requests = [(part.file.path, part.start, part.stop) for part in ranges]
         for part, body in zip(ranges, self._remote.get().fetch(requests), strict=True):
             if isinstance(body, DataError):
@@ -98,8 +121,7 @@ class Reader:
                 self.cache.write(part, body)
             for number in part.spans:
                 start = spans[number].offset - part.start
-                wanted.members[number][:] = memoryview(body)[start : start + spans[number].size]
-        wanted.check([number for part in ranges for number in part.spans])
+                members[number][:] = memoryview(body)[start : start + spans[number].size]
 
     def _diagnose(self, span: Span) -> DataError:
         if self.location.folder:
@@ -133,9 +155,8 @@ def _connect(location: Location) -> "Remote":
 class _Wanted:
     """Spans, room for their bytes, and which of those have yet to pass their checksum."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self.spans = spans
-        self.members = Packed.allocate([span.size for span in spans])
+    def __init__(self, spans: Sequence[Span], members: Packed) -> None:
+        self.spans, self.members = spans, members
         self._missing = set(range(len(spans)))
 
     def missing(self, among: Iterable[int] | None = None) -> list[int]:
@@ -156,6 +177,6 @@ class _Wanted:
     def _all_pass(self) -> bool:
         """Check every member, once all are filled, in one call: each call gives up the GIL."""
         expected = 0
-        for span in self.spans:
-            expected = crc32_combine(expected, span.checksum, span.size)
+        for _, _, size, checksum, _ in self.spans:
+            expected = crc32_combine(expected, checksum, size)
         return crc32(self.members.data) == expected

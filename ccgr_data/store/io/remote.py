@@ -12,7 +12,7 @@ from fsspec.asyn import get_loop
 from ccgr_data._runtime.private import read_range
 from ccgr_data._runtime.threads import stop_if_abandoned, waiting
 from ccgr_data.errors import DataError, LostError
-from ccgr_data.store.blocking import MOST_CONNECTIONS, BlockingReader
+from ccgr_data.store.io.blocking import MOST_CONNECTIONS, BlockingReader
 from ccgr_data.store.io.location import CONNECTIONS, Location, without_secrets
 from ccgr_data.store.io.s3 import RefusedError, SignedReader, TransferError
 

@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 
 from ccgr_data.modalities.base import Array
-
-Member = bytes | memoryview
+from ccgr_data.store.format.packed import Member
 
 
 class Codec(ABC):
@@ -16,6 +15,8 @@ class Codec(ABC):
     name: str
     #: What follows `.npy.` in a member's name.
     extension: str
+    #: Whether its members may have the table of lz4_blocks.py, to decode frames one by one.
+    addressable = False
 
     @abstractmethod
     def compress(self, data: Member) -> bytes:

@@ -5,9 +5,10 @@ import pyarrow as pa
 
 from ccgr_data.errors import DataError
 from ccgr_data.modalities.base import Array
-from ccgr_data.store.format.codecs.base import Codec, Member
+from ccgr_data.store.format.codecs.base import Codec
 from ccgr_data.store.format.codecs.lz4_blocks import MIN_FRAME_BYTES, compress_frames
 from ccgr_data.store.format.limits import check_limits
+from ccgr_data.store.format.packed import Member
 
 _MAGIC = b"\x04\x22\x4d\x18"
 _HAS_SIZE = 0x08
@@ -16,6 +17,7 @@ _HAS_SIZE = 0x08
 class LZ4(Codec):
     name = "lz4"
     extension = "lz4"
+    addressable = True
 
     def compress(self, data: Member) -> bytes:
         return lz4.frame.compress(data, compression_level=6, store_size=True)

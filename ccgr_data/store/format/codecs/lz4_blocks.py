@@ -10,19 +10,22 @@ its two neighbouring entries, and the tail against the member's checksum in the 
 """
 
 import struct
-from collections.abc import Iterator
-from functools import cache
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import lz4.block
 import lz4.frame
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ccgr_data.errors import DataError
 from ccgr_data.modalities.base import Array
-from ccgr_data.store.format.codecs.base import Member
+from ccgr_data.store.format.limits import MAX_BYTES
+from ccgr_data.store.format.packed import Member, Packed, gather
 
 #: Smaller frames, such as poses, are quicker to decode all at once, and get no table.
 MIN_FRAME_BYTES = 1024
@@ -30,8 +33,10 @@ ENTRY = np.dtype([("start", "<u4"), ("checksum", "<u4")])
 #: An array of ENTRY.
 Table = NDArray[Any]
 
+_HEADER_BYTES = 15
+_END_MARK = bytes(4)
 #: In the head, the bytes of the LZ4 frame's header and of the first block's size.
-NPY_HEADER_OFFSET = 19
+NPY_HEADER_OFFSET = _HEADER_BYTES + 4
 #: In the tail, the bytes of the end mark and of the skippable frame's magic number and size.
 TABLE_OFFSET = 12
 
@@ -85,8 +90,9 @@ def block_size_for(frame_bytes: int) -> int:
     return min((size for size in _BLOCK_SIZES if size >= frame_bytes), default=max(_BLOCK_SIZES))
 
 
-def frame_header(block_size: int, content_size: int = 0) -> bytes:
-    """The header of an LZ4 frame of independent blocks. A `content_size` of 0 is not recorded."""
+@lru_cache(maxsize=1024)
+def frame_header(block_size: int, content_size: int) -> bytes:
+    """The header of an LZ4 frame of independent blocks."""
     compressor = lz4.frame.LZ4FrameCompressor(_BLOCK_SIZES[block_size], block_linked=False)
     return bytes(compressor.begin(content_size))
 
@@ -101,7 +107,7 @@ def tail_size(frames: int) -> int:
 
 @cache
 def tail_prefix(frames: int) -> bytes:
-    return struct.pack("<III", 0, _SKIPPABLE_MAGIC, tail_size(frames) - TABLE_OFFSET)
+    return _END_MARK + struct.pack("<II", _SKIPPABLE_MAGIC, tail_size(frames) - TABLE_OFFSET)
 
 
 def read_table(member: Member, frames: int) -> Table | None:
@@ -117,7 +123,7 @@ def check_table(member: Member, frames: int, frame_bytes: int) -> None:
     if (table := read_table(member, frames)) is None:
         return
     data, position, checksum = memoryview(member), 0, 0
-    stop, blocks = NPY_HEADER_OFFSET - 4, 1  # the head has one block
+    stop, blocks = _HEADER_BYTES, 1  # the head has one block
     for entry in table.tolist():
         for _ in range(blocks):
             stop += 4 + int.from_bytes(data[stop : stop + 4], "little") % _UNCOMPRESSED
@@ -125,3 +131,108 @@ def check_table(member: Member, frames: int, frame_bytes: int) -> None:
         if entry != (position, checksum):
             raise DataError("has a table of frames that does not match its blocks")
         blocks = -(-frame_bytes // block_size_for(frame_bytes))
+
+
+def checked_table(tail: Member, frames: int, checksum: int) -> Table | None:
+    """The table in a tail that was read alone, if it belongs to the member with this checksum."""
+    table = read_table(tail, frames)
+    if table is None or crc32(tail, int(table["checksum"][-1])) != checksum:
+        return None
+    starts = table["start"]
+    return table if (starts[:-1] < starts[1:]).all() and starts[-1] < MAX_BYTES else None
+
+
+class Part(NamedTuple):
+    """A byte range of a member, and the CRC-32 of those bytes alone."""
+
+    start: int
+    size: int
+    checksum: int
+
+
+def head_part(table: Table) -> Part:
+    return Part(0, *table[0].tolist())
+
+
+def frame_parts(table: Table, numbers: Array, prefix: bytes = b"") -> list[Part]:
+    """The blocks of the numbered frames, without a `prefix` that each is known to begin with."""
+    parts, pairs = [], zip(table[numbers].tolist(), table[numbers + 1].tolist(), strict=True)
+    for (start, before), (stop, after) in pairs:
+        size = stop - start - len(prefix)
+        # A CRC is linear, so what the earlier bytes added to it can be taken out again.
+        checksum = after ^ crc32_combine(crc32(prefix, before), 0, size)
+        parts.append(Part(stop - size, size, checksum))
+    return parts
+
+
+def uncompressed_parts(table: Table, numbers: Array, frame_bytes: int) -> list[Part] | None:
+    """The numbered frames' own bytes, if each is stored as one uncompressed block."""
+    prefix, starts = uncompressed_prefix(frame_bytes), table["start"]
+    sizes = starts[numbers + 1] - starts[numbers]
+    if frame_bytes > max(_BLOCK_SIZES) or (sizes != len(prefix) + frame_bytes).any():
+        return None
+    return frame_parts(table, numbers, prefix)
+
+
+def room_for(parts: Sequence[Part]) -> Packed:
+    """Memory for these blocks, with the spare bytes around them that `decode_blocks` needs."""
+    bounds = list(accumulate((part.size for part in parts), initial=_HEADER_BYTES))
+    return Packed(np.empty(bounds[-1] + len(_END_MARK), np.uint8).data, bounds)
+
+
+def decode_blocks(buffer: memoryview, frames: int, frame_bytes: int) -> memoryview:
+    """Decode the blocks of some frames in one call.
+
+    The buffer's first and last bytes are overwritten, to make one LZ4 frame of it.
+    """
+    size = frames * frame_bytes
+    buffer[:_HEADER_BYTES] = frame_header(block_size_for(frame_bytes), size)
+    buffer[-len(_END_MARK) :] = _END_MARK
+    try:
+        return memoryview(pa.Codec("lz4").decompress(buffer, size)).cast("B")
+    except OSError as error:
+        raise DataError(f"is not a valid LZ4 frame ({error})") from None
+
+
+class Blocks(NamedTuple):
+    """Whole members in one buffer, cut into pieces: each one's head, frames and tail."""
+
+    buffer: memoryview
+    #: Piece i is `buffer[bounds[i]:bounds[i + 1]]`.
+    bounds: NDArray[np.int64]
+    #: The number of each member's first piece, its head.
+    heads: NDArray[np.int64]
+
+    @classmethod
+    def find(cls, members: Packed, lengths: Array) -> "Blocks | None":
+        """None unless every member has a table."""
+        if read_table(members[0], int(lengths[0])) is None:
+            return None
+        # The skippable frame's magic number and size are read as one more entry, for the head.
+        buffer, edges, counts = members.buffer, np.array(members.bounds), lengths + np.int64(2)
+        starts = edges[1:] - ENTRY.itemsize * counts
+        if (starts < edges[:-1]).any():
+            return None
+        tables = map(buffer.__getitem__, map(slice, starts.tolist(), members.bounds[1:]))
+        entries, heads = np.frombuffer(b"".join(tables), ENTRY), counts.cumsum() - counts
+        if (entries["start"][heads] != _SKIPPABLE_MAGIC).any():
+            return None
+        bounds = np.append(entries["start"] + edges[:-1].repeat(counts), edges[-1])
+        bounds[heads] = edges[:-1]
+        # No piece is smaller than a block's size field, and none lies outside the buffer.
+        return cls(buffer, bounds, heads) if np.diff(bounds).min() >= 4 else None
+
+    def npy_headers(self) -> list[bytes]:
+        starts, stops = self.bounds[self.heads] + NPY_HEADER_OFFSET, self.bounds[self.heads + 1]
+        pairs = zip(starts.tolist(), stops.tolist(), strict=True)
+        return [self.buffer[start:stop].tobytes() for start, stop in pairs]
+
+    def decode(self, first: int, picks: Array, frame_bytes: int) -> memoryview:
+        """The frames `picks[i]` of member `first + i`, end to end."""
+        # The first member's head goes before and after the blocks, as the spare bytes.
+        pieces = np.full(picks.size + 2, self.heads[0])
+        pieces[1:-1] = (picks + (self.heads[first : first + len(picks), None] + 1)).ravel()
+        spare = int(self.bounds[1] - self.bounds[0])
+        blocks = gather(self.buffer, self.bounds, pieces)
+        blocks = blocks[spare - _HEADER_BYTES : len(blocks) - spare + len(_END_MARK)]
+        return decode_blocks(blocks, picks.size, frame_bytes)

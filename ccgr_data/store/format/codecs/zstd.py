@@ -6,8 +6,9 @@ import pyarrow as pa
 import zstandard
 
 from ccgr_data.errors import DataError
-from ccgr_data.store.format.codecs.base import Codec, Member
+from ccgr_data.store.format.codecs.base import Codec
 from ccgr_data.store.format.limits import check_limits
+from ccgr_data.store.format.packed import Member
 
 # A decoder's time goes to the number of matches, and these settings prefer few, long ones. On real
 # silhouettes the frames decode 1.5 times as fast as plain level 9's, and are a tenth larger.
