@@ -1,64 +1,92 @@
-"""Progress and messages: on stderr or, for a notebook's bars, in the cell that began the work."""
+"""Progress bars and messages, on stderr. Both are plain text, so a notebook needs no widgets."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from threading import Lock
+from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
-
-from ccgr_data._runtime.notebook import IN_KERNEL, CellBar, closed_with_cell
+from tqdm import tqdm
 
 Advance = Callable[[float], None]
 
-stderr = Console(
+_IN_NOTEBOOK = Console().is_jupyter
+_SECONDS_BETWEEN_LOG_LINES = 30
+_WITH_TOTAL = "{l_bar}{bar}| {elapsed}, {remaining} left"
+_WITHOUT_TOTAL = "{desc}: {n:,.0f} in {elapsed}"
+_showing = threading.Lock()
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    monitor_interval = 0  # no background thread
+    _lock = threading.RLock()  # tqdm's own is a semaphore, which a killed job would leave behind
+
+
+class _Console(Console):
+    def print(self, *objects: Any, **options: Any) -> None:
+        """Print above the bar, if there is one."""
+        with _Bar.external_write_mode(sys.stderr):
+            super().print(*objects, **options)
+
+
+class _LogLines:
+    """Writes each redrawing of a bar as a line of its own."""
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            sys.stderr.write(f"{line}\n")
+
+
+stderr = _Console(
     stderr=True,
     # Markup is off so that paths and other users' text are shown as they are.
     markup=False,
     highlight=False,
     emoji=False,
     soft_wrap=True,
-    # In a kernel, rich would make each message an output of its own. And a kernel asks for colour,
-    # which rich takes for a terminal.
+    # In a notebook, rich would make each message an output of its own, and write colour codes.
     force_jupyter=False,
-    force_terminal=False if IN_KERNEL else None,
+    force_terminal=False if _IN_NOTEBOOK else None,
 )
-_showing = Lock()
 
 
 @contextmanager
 def progress(title: str, total: float | None, *, show: bool = True) -> Iterator[Advance]:
     """A bar with the time left. Yields a function that advances it, from any thread.
 
-    In a log file, where no bar can be drawn, it writes a line now and then instead. While another
-    bar is open, it shows nothing.
+    A log file gets a line now and then instead. While another bar is open, this one is hidden.
     """
     if not (show and _showing.acquire(blocking=False)):
         yield lambda amount: None
         return
     with ExitStack() as stack:
         stack.callback(_showing.release)
-        if IN_KERNEL:
-            closed_with_cell(stack)
-            yield stack.enter_context(CellBar(title, total)).advance
-        else:
-            yield stack.enter_context(_stderr_bar(title, total))
-
-
-@contextmanager
-def _stderr_bar(title: str, total: float | None) -> Iterator[Advance]:
-    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(*columns, console=stderr, disable=not stderr.is_terminal) as bar:
-        bar.add_task(title, total=total)
-        task = bar.tasks[0]
-        next_line = 10.0
+        if _IN_NOTEBOOK:
+            _close_when_the_cell_ends(stack)
+        where: dict[str, Any] = {}
+        if not (_IN_NOTEBOOK or stderr.is_terminal):
+            pause = _SECONDS_BETWEEN_LOG_LINES
+            where = {"file": _LogLines(), "mininterval": pause, "delay": pause}
+        layout = _WITH_TOTAL if total else _WITHOUT_TOTAL
+        bar = _Bar(desc=title, total=total, bar_format=layout, miniters=0, **where)
+        stack.enter_context(bar)
 
         def advance(amount: float) -> None:
-            nonlocal next_line
-            bar.advance(task.id, amount)
-            if bar.disable and (elapsed := task.elapsed or 0) > next_line:
-                next_line = elapsed + max(10, elapsed / 10)
-                left = f"{task.percentage:.0f}%, {task.time_remaining or 0} s left"
-                stderr.print(f"{title}: {left if total else f'{task.completed:,.0f} so far'}")
+            with bar.get_lock():
+                bar.update(min(amount, total - bar.n) if total else amount)
 
         yield advance
+
+
+def _close_when_the_cell_ends(stack: ExitStack) -> None:
+    """A notebook keeps the last traceback, and with it any generator that has a bar open."""
+    if threading.current_thread() is not threading.main_thread():
+        return  # a user's own thread may outlast the cell
+
+    def close(result: object) -> None:
+        stack.close()
+
+    events = sys.modules["IPython"].get_ipython().events
+    events.register("post_run_cell", close)
+    stack.callback(events.unregister, "post_run_cell", close)

@@ -68,9 +68,9 @@ def outputs(root, tmp_path_factory):
 
 def test_the_sheet_is_inline(outputs, root):
     [output] = outputs["sheet"]
-    shown = Image.open(io.BytesIO(base64.b64decode(output.data["image/png"])))
+    sheet = Image.open(io.BytesIO(base64.b64decode(output.data["image/png"])))
     ds = CCGR(root, modality=["silhouette", "pose"], covariates="BG")
-    assert shown.tobytes() == ds.show(limit=6).tobytes()
+    assert sheet.tobytes() == ds.show(limit=6).tobytes()
     assert outputs["slice"] == []
 
 
@@ -83,26 +83,30 @@ def test_the_sheet_is_inline(outputs, root):
     ],
 )
 def test_results_are_tables(outputs, cell, words):
-    *bars, result = outputs[cell]
+    result = outputs[cell][-1]
     assert all(word in result.data["text/html"] for word in ["<table>", *words])
-    assert all("100% in" in bar.data["text/plain"] for bar in bars)
+    assert all("100%" in line for line in shown(outputs[cell]))
 
 
-def test_a_bar_is_one_output_and_messages_are_plain(outputs):
-    bar, *messages = outputs["threads"]
-    assert bar.data["text/html"].startswith('<progress value="1.000"></progress> Work &lt;b&gt;')
-    assert {message.name for message in messages} == {"stderr"}
-    assert "".join(message.text for message in messages) == "one\ntwo [bold]\n"
+def shown(outputs):
+    """The lines of text that a notebook shows: a carriage return starts a line again."""
+    text = "".join(output.text for output in outputs if output.output_type == "stream")
+    assert "\x1b" not in text
+    return [line.rpartition("\r")[2] for line in text.split("\n")[:-1]]
+
+
+def test_a_bar_is_one_line_below_the_messages(outputs):
+    *messages, bar = shown(outputs["threads"])
+    assert messages == ["one", "two [bold]"]
+    assert bar.startswith("Work <b>: 100%")
 
 
 def test_a_bar_ends_with_its_cell(outputs):
-    bar, error = outputs["interrupted"]
-    assert error.ename == "KeyboardInterrupt"
-    assert bar.data["text/plain"].startswith("Halted: 50%")
-    assert bar.data["text/plain"].endswith("stopped")
+    [bar] = shown(outputs["interrupted"])
+    assert bar.startswith("Halted:  50%")
     assert outputs["late"] == []
-    [later] = outputs["next bar"]
-    assert later.data["text/plain"].startswith("Next: 1,200 in")
+    [later] = shown(outputs["next bar"])
+    assert later.startswith("Next: 1,200 in")
 
 
 def test_the_sheet_shows_the_datasets_own_selection(root, ccgr, tmp_path):
