@@ -1,9 +1,10 @@
 """Checking a whole store. `python -m ccgr_data.verify` is `ccgr verify`."""
 
+import multiprocessing
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -22,12 +23,12 @@ from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store import Store
 from ccgr_data.store.audit import Audit, Fault, audit_shard, prepare_worker
+from ccgr_data.store.format.frame_shapes import format_shape
 from ccgr_data.store.format.index import Rows, rows_of
 from ccgr_data.store.format.manifest import Contents, Gap
-from ccgr_data.store.frame_shapes import format_shape
 from ccgr_data.store.io.location import ForbiddenError
 
-_MOST_WORKERS = 61  # that a process pool takes on Windows
+_CAN_FORK = sys.platform == "linux"  # Windows has no fork, and on macOS it is unsafe
 
 
 class Coverage(Record):
@@ -62,7 +63,7 @@ class Verification(Record):
 def verify(
     root: Root = None, *, quick: bool = False, storage_options: Mapping[str, Any] | None = None
 ) -> Verification:
-    """Check manifest, index and shards against each other, on one process a core.
+    """Check the manifest, the indexes and the shards against each other, using every core.
 
         result = verify("s3://lab/ccgr")
         result.ok, result.faults, result.coverage["silhouette"].frame_sizes
@@ -103,7 +104,7 @@ def verify(
 
 
 def _sizes(store: Store, modality: str) -> dict[str, int]:
-    """The sizes of those of a modality's files that can be read."""
+    """The size of each of a modality's files that exists."""
     location, contents = store.location, store.contents(modality)
     if location.is_s3:  # one listing instead of a request for each file, where that is allowed
         with suppress(ForbiddenError):
@@ -113,7 +114,7 @@ def _sizes(store: Store, modality: str) -> dict[str, int]:
         try:
             return location.size(name)
         except ForbiddenError:
-            if location.is_s3:  # how it says "missing" to those who may not list
+            if location.is_s3:  # without permission to list, S3 answers 403 for a missing key
                 return None
             raise
 
@@ -123,13 +124,14 @@ def _sizes(store: Store, modality: str) -> dict[str, int]:
 
 
 def _audit(store: Store, modality: str, rows: Rows, sizes: dict[str, int]) -> Iterator[Audit]:
-    # Processes, because webdataset's reader is pure Python.
     shards = [shard for shard in store.contents(modality).shards if sizes.get(shard.path)]
     own_rows = [rows_of(rows, shard.subject) for shard in shards]
     with ExitStack() as stack:
-        pool = ProcessPoolExecutor(min(cores(), _MOST_WORKERS), initializer=prepare_worker)
+        pool = _pool()
         stack.callback(pool.shutdown, cancel_futures=True)
-        check = partial(audit_shard, store.location, modality, store.codec(modality))
+        check = partial(
+            audit_shard, store.location, store.modalities[modality], store.codec(modality)
+        )
         audits = pool.map(check, shards, own_rows)  # forks before the bar's thread starts
         advance = stack.enter_context(progress(f"Checking {modality}", sum(s.size for s in shards)))
         for shard, audit in zip(shards, audits, strict=True):
@@ -137,9 +139,17 @@ def _audit(store: Store, modality: str, rows: Rows, sizes: dict[str, int]) -> It
             yield audit
 
 
-def _coverage(
-    contents: Contents,
-) -> Coverage:
+def _pool() -> Executor:
+    """Processes if they can be forked, because webdataset's reader holds the GIL. Else threads.
+
+    A process that is started in any other way would run the user's script again.
+    """
+    if _CAN_FORK:
+        return ProcessPoolExecutor(cores(), multiprocessing.get_context("fork"), prepare_worker)
+    return ThreadPoolExecutor(cores())
+
+
+def _coverage(contents: Contents) -> Coverage:
     subjects = {shard.subject for shard in contents.shards}
     percent = 100 * contents.sequences
     return Coverage(

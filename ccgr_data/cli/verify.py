@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 def command(
     root: RootArgument = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Check presence and sizes only.")] = False,
+    quick: Annotated[
+        bool,
+        typer.Option("--quick", help="Only check that each file exists and has the right size."),
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check a store: manifest, index and every member of every shard."""
@@ -28,7 +31,7 @@ def command(
 
 
 def _lines(result: "Verification") -> list[str]:
-    from ccgr_data.store.frame_shapes import describe_sizes
+    from ccgr_data.store.format.frame_shapes import describe_sizes
 
     lines = [result.root + " (synthetic)" * result.synthetic]
     for modality, own in result.coverage.items():
