@@ -14,7 +14,7 @@ from ccgr_data.store.format.manifest import MANIFEST
 from ccgr_data.store.io.cache import cache_home
 from ccgr_data.store.urls import DEMO, Root, root_url
 
-__all__ = ["DEMO", "Root", "locate", "open_store"]
+__all__ = ["DEMO", "Root", "locate", "open_store", "recorded_root"]
 
 
 def locate(root: Root, storage_options: Mapping[str, Any] | None = None) -> Location:
@@ -34,9 +34,27 @@ def open_store(
     return Store(locate(root, storage_options), Cache(folder, cache_size) if cache else None)
 
 
+def recorded_root(recorded: str | None, given: Root = None) -> Root:
+    """The root to open for a run: `given`, or else the one that the run recorded.
+
+    If the recorded store is gone, it is `$CCGR_ROOT` or the default root, if a store is there.
+    """
+    if given is not None or recorded is None:
+        return given
+    fallback = root_url(None)
+    if _has_store(recorded) or not _has_store(fallback):
+        return recorded
+    stderr.print(f"There is no store at {recorded} any more. Using {locate(fallback)}.")
+    return fallback
+
+
+def _has_store(root: str) -> bool:
+    return root == DEMO or Location(root).size(MANIFEST) is not None
+
+
 def _demo_store() -> Path:
     from ccgr_data import synthetic
-    from ccgr_data.ingest import ingest
+    from ccgr_data.ingest.ingest import ingest
 
     folder = cache_home() / f"demo-{synthetic.VERSION}"
     if not (folder / MANIFEST).exists():

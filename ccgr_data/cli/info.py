@@ -14,14 +14,15 @@ def command(
     *,
     filters: dict[str, Any],
     modality: Annotated[
-        list[str] | None, typer.Option(help="Count only these. Default: all in the store.")
+        list[str] | None,
+        typer.Option(help="Count only these modalities. Default: all in the store."),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="Save the coverage picture, as .png or .jpg.")
+        Path | None, typer.Option(help="Save the coverage picture to this .png or .jpg file.")
     ] = None,
     people: Annotated[
         Path | None,
-        typer.Option(help="Save subjects by age group and gender (Figure 6), as .png or .pdf."),
+        typer.Option(help="Save a chart of subjects by age group and gender, as .png or .pdf."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -15,25 +15,32 @@ RootArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="[ROOT]",
-        help="A folder, a URL such as s3://lab/ccgr, or demo://. "
+        help="The store: a folder, a URL such as s3://lab/ccgr, or demo://. "
         "Default: $CCGR_ROOT, then your data folder.",
         show_default=False,
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Write the result to stdout as JSON.")]
 DeviceOption = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
+    str | None,
+    typer.Option(help="The device: cpu, cuda or cuda:N. Default: a GPU if there is one."),
 ]
 PrecisionOption = Annotated[
     str | None,
-    typer.Option(help="float16 (a GPU's default), bfloat16 or float32 (the CPU's)."),
+    typer.Option(
+        help="The precision to compute in: float16, bfloat16 or float32. "
+        "Default for training: float16 autocast on a GPU, and float32 on the CPU."
+    ),
 ]
-ThreadsOption = Annotated[int | None, typer.Option(min=1, help="Decoding threads on each rank.")]
+ThreadsOption = Annotated[
+    int | None, typer.Option(min=1, help="Decoding threads on each rank. Default: one a core.")
+]
 RunArgument = Annotated[
-    Path, typer.Argument(help="The folder of `ccgr train`, one of its checkpoints, or OpenGait's.")
+    Path, typer.Argument(help="A run's folder, a checkpoint in it, or an OpenGait checkpoint.")
 ]
 OwnModelOption = Annotated[
-    str | None, typer.Option(help="Your own model again, as mine.py:Mine, if the run has one.")
+    str | None,
+    typer.Option(help="The model's class, as mine.py:Mine, if the run trained your own model."),
 ]
 
 Command = Callable[..., None]

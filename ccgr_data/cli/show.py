@@ -24,25 +24,41 @@ def command(
     ] = None,
     *,
     filters: dict[str, Any],
-    out: Annotated[Path, typer.Option(help="A .png or .jpg contact sheet, or a .gif animation.")],
+    out: Annotated[
+        Path,
+        typer.Option(help="The file to write: a .png or .jpg contact sheet, or a .gif animation."),
+    ],
     root: Annotated[
-        str | None, typer.Option(help="A run's store. Default: the one that was embedded.")
+        str | None,
+        typer.Option(
+            help="The store to draw a run's probes from. Default: the store that was embedded "
+            "or, if that is gone, $CCGR_ROOT."
+        ),
     ] = None,
     modality: Annotated[
         list[str] | None,
-        typer.Option(help="Such as parsing,pose. Default: the run's, or the store's first."),
+        typer.Option(
+            help="The modalities to draw, such as parsing,pose. "
+            "Default: the run's modalities, or the store's first."
+        ),
     ] = None,
     limit: Annotated[
         int | None,
         typer.Option(
-            min=1, max=2000, help="The most to draw. Default: 36 sequences, or 12 probes."
+            min=1, max=2000, help="How many sequences to draw. Default: 36, or 12 probes of a run."
         ),
     ] = None,
     frames: Annotated[
         int | None,
-        typer.Option(min=1, help="Of each sequence. Default: 4; 1 by layer; 50 in a GIF."),
+        typer.Option(
+            min=1,
+            help="Frames to draw of each sequence. "
+            "Default: 4, or 1 for the views of one walk, or 50 in a GIF.",
+        ),
     ] = None,
-    size: Annotated[int, typer.Option(min=16, max=1024, help="A frame's side, in pixels.")] = 64,
+    size: Annotated[
+        int, typer.Option(min=16, max=1024, help="Side of each drawn frame, in pixels.")
+    ] = 64,
 ) -> None:
     """Draw a selection, from both splits unless you name one, or a run's worst probes.
 
@@ -75,14 +91,15 @@ def command(
 
 
 def _is_run(source: str) -> bool:
-    """By name, since importing the evaluation package would load torch for a store too."""
     from ccgr_data._runtime.files import user_path
     from ccgr_data.store.format.manifest import MANIFEST
 
     folder = user_path(source)
     if "://" in source or (folder / MANIFEST).exists():
         return False
-    return any((folder / name).is_file() for name in ("scores.json", "embeddings.npz"))
+    from ccgr_data.evaluation.report.files import holds_results  # may import torch
+
+    return holds_results(folder)
 
 
 def _show_run(
@@ -99,13 +116,14 @@ def _show_run(
     from ccgr_data._runtime.progress import stderr
     from ccgr_data.evaluation import load_report
     from ccgr_data.evaluation.failures import worst_probes
-    from ccgr_data.roots import open_store
+    from ccgr_data.roots import open_store, recorded_root
     from ccgr_data.viewing import canvas
     from ccgr_data.viewing.failures import draw_failures
+    from ccgr_data.viewing.sheet import drawable
 
     report = load_report(run)
     origin = report.provenance
-    store = open_store(root or (origin.root if origin else None))
+    store = open_store(recorded_root(origin.root if origin else None, root))
     if store.synthetic != report.synthetic:
         raise UsageError(
             f"Of {run} and {store.location}, only one is synthetic, so their keys name different "
@@ -115,8 +133,12 @@ def _show_run(
     if not failures:
         stderr.print(f"None of these probes fails, so {out} is not written.")
         return
-    seen = [name for name in store.shards if origin and name in origin.modality.split(",")]
-    modalities = modalities or seen or [*store.shards][:1]
+    seen = origin.modality.split(",") if origin else []
+    seen = [name for name, kind in store.modalities.items() if name in seen and kind.can_draw]
+    if modalities or seen:
+        modalities = drawable(store, modalities or seen)
+    else:
+        modalities = drawable(store, store.modalities)[:1]
     title = "; ".join(filter(None, [f"The worst probes, {report.protocol} protocol", report.leak]))
     animated = canvas.format_of(out) == "GIF"
     canvas.save(

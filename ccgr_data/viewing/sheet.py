@@ -1,6 +1,6 @@
 """Contact sheets and animations of a selection."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ccgr_data.catalog import VIEWS
 from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.keys import Codes, format_key, unpack
 from ccgr_data.catalog.selection import Selection
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.errors import UsageError
 from ccgr_data.store import Store
 from ccgr_data.store.format.index import Rows
 from ccgr_data.store.selected import select_rows
@@ -41,6 +41,17 @@ class _Layout(NamedTuple):
     height: int
 
 
+def drawable(store: Store, modalities: Iterable[str]) -> list[str]:
+    """Those of `modalities` that can be drawn, unlike a network's features. There must be one."""
+    names = list(modalities)
+    for name in names:
+        store.contents(name)  # names what the store has instead
+    if not (found := [name for name in names if store.modalities[name].can_draw]):
+        forms = " and ".join(f"{name} is {store.modalities[name].expected}" for name in names)
+        raise UsageError(f"There is no picture to draw: {forms}. Name another modality.")
+    return found
+
+
 def draw_sheet(
     store: Store,
     selection: Selection,
@@ -51,8 +62,8 @@ def draw_sheet(
     frames: int | None = None,
     size: int = 64,
 ) -> Sheet:
-    """Draw the selected sequences that have all of `modalities`. Default: the store's first."""
-    tables, _ = select_rows(store, modalities or [*store.shards][:1], selection)
+    """Draw the selected sequences that have all of `modalities`. Default: the first picture."""
+    tables, _ = select_rows(store, modalities or drawable(store, store.modalities)[:1], selection)
     return draw_rows(store, tables, animated=animated, limit=limit, frames=frames, size=size)
 
 
@@ -74,7 +85,12 @@ def draw_rows(
     selected = next(iter(tables.values()))["code"]
     # By hash, since evenly spaced rows of a full grid can all have the same walk or view.
     codes = np.sort(selected[np.argsort(mix(0, selected))[:limit]])
-    tables = {name: rows[np.searchsorted(rows["code"], codes)] for name, rows in tables.items()}
+    undrawn = [name for name in tables if name not in drawable(store, tables)]
+    tables = {
+        name: rows[np.searchsorted(rows["code"], codes)]
+        for name, rows in tables.items()
+        if name not in undrawn
+    }
     by_layer = len(codes) > 1 and selected[0] // len(VIEWS) == selected[-1] // len(VIEWS)
     longest = max(int(rows["frames"].max()) for rows in tables.values())
     usual = _ANIMATION_FRAMES if animated else 1 if by_layer else _SHEET_FRAMES
@@ -84,6 +100,7 @@ def draw_rows(
     layout = _lay_out(codes, across * size, len(tables) * (size + _SEAM) - _SEAM, by_layer)
     check_size(page_count, layout.width, layout.height)
     title = f"{layout.title}{', '.join(tables)}: {len(codes):,} of {len(selected):,} sequences"
+    title += f"; not a picture: {', '.join(undrawn)}" if undrawn else ""
     blank, top = new_page(layout.width, layout.height, title, synthetic=store.synthetic)
     for label, (x, y) in zip(layout.labels, layout.corners, strict=True):
         write(blank, x, top + y, label)
@@ -127,5 +144,5 @@ def draw_tiles(
         picks = (2 * picks + 1) * length // (2 * len(picks))  # the middles of equal parts
     [member] = store.read(modality, row)
     frames = store.decode(modality, code, length, member, picks)
-    tiles = [MODALITIES[modality].draw(frame, size) for frame in frames]
+    tiles = [store.modalities[modality].draw(frame, size) for frame in frames]
     return [tiles[step % len(tiles)] for step in range(count)] if animated else tiles

@@ -15,9 +15,10 @@ from ccgr_data.catalog.selection import Selection
 from ccgr_data.catalog.subjects import LAST_SUBJECT, split_of
 from ccgr_data.errors import CCGRError
 from ccgr_data.modalities import COMPANIONS
+from ccgr_data.modalities.derived import Description
 from ccgr_data.store import Store
+from ccgr_data.store.format.frame_shapes import format_shape
 from ccgr_data.store.format.index import Rows
-from ccgr_data.store.frame_shapes import format_shape
 
 _AGES = (*(group.name for group in AGE_GROUPS), "unknown")
 _GENDERS = ("female", "male", "unknown")
@@ -46,6 +47,7 @@ class ModalitySummary(Count):
     stored_bytes: int
     #: Sequences by the size of their frames, such as "64x64". None if that would take long to find.
     frame_sizes: dict[str, int] | None
+    derived: Description | None  #: None for a built-in modality
 
 
 class Summary(Count):
@@ -126,6 +128,7 @@ def _describe(store: Store, modality: str, rows: Rows) -> ModalitySummary:
         ),
         stored_bytes=int(rows["size"].sum(dtype=np.int64)),
         codec=store.contents(modality).codec,
+        derived=store.contents(modality).derived,
         frame_sizes=_frame_sizes(store, modality, rows),
     )
 

@@ -8,7 +8,8 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from ccgr_data.catalog import COVARIATES, VIEWS, walk
-from ccgr_data.store.frame_shapes import describe_sizes
+from ccgr_data.modalities.derived import Description
+from ccgr_data.store.format.frame_shapes import describe_sizes
 from ccgr_data.viewing.layers import ANGLES, LAYERS, column_of
 from ccgr_data.viewing.summary import Summary
 
@@ -32,6 +33,11 @@ def print_summary(summary: Summary, selection: str) -> None:
         "Frame sizes:",
         *(f"  {name}: {_sizes(held.frame_sizes)}" for name, held in summary.modalities.items()),
     ]
+    if derived := {name: own.derived for name, own in summary.modalities.items() if own.derived}:
+        lines += [
+            "Derived modalities:",
+            *(f"  {name}: {_origin(derived[name])}" for name in derived),
+        ]
     if summary.passed_over:
         lines.append(f"Needing a newer ccgr-data: {', '.join(summary.passed_over)}")
     if summary.gaps:
@@ -69,6 +75,13 @@ def _tally(counts: Mapping[str, int]) -> str:
 
 def _sizes(counts: Mapping[str, int] | None) -> str:
     return "not recorded; ccgr verify finds them" if counts is None else describe_sizes(counts)
+
+
+def _origin(derived: Description) -> str:
+    values = f"{derived.dtype} {'pictures' if derived.picture else 'arrays'}"
+    if not derived.function:
+        return f"{values}, ingested from files"
+    return f"{values}, made from {' and '.join(derived.inputs)} by {derived.function}"
 
 
 def _modalities(summary: Summary) -> Table:
