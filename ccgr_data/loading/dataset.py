@@ -17,7 +17,7 @@ from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.names import choose, unknown
 from ccgr_data.catalog.selection import Selection, as_list
 from ccgr_data.errors import UsageError
-from ccgr_data.loading.arguments import whole_number
+from ccgr_data.loading.arguments import given_rank, height_and_width, whole_number
 from ccgr_data.loading.clips import Frames
 from ccgr_data.loading.collate import Sample
 from ccgr_data.loading.decoder import Decoder
@@ -25,7 +25,7 @@ from ccgr_data.loading.indexed import Indexed
 from ccgr_data.loading.passes import Passes
 from ccgr_data.loading.resume import Resumable, Steps
 from ccgr_data.loading.rows import ShapeCount, Subset
-from ccgr_data.loading.sampling import Sampling, Settings, given_rank
+from ccgr_data.loading.sampling import Sampling, StreamSettings
 from ccgr_data.loading.streams import (
     Batches,
     BatchMaker,
@@ -35,7 +35,7 @@ from ccgr_data.loading.streams import (
     Samples,
     sample_steps,
 )
-from ccgr_data.modalities import Modality, modality_named
+from ccgr_data.modalities import Modality, modality_name
 from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store.download import download
@@ -77,13 +77,16 @@ class CCGR(Resumable):
         storage_options: Mapping[str, Any] | None = None,
         **filters: "Unpack[Filters]",
     ) -> None:
-        modalities = list(dict.fromkeys(map(modality_named, as_list(modality) or [modality])))
+        modalities = list(dict.fromkeys(map(modality_name, as_list(modality) or [modality])))
         for name in filters.keys() - FILTERS.keys():
             raise unknown("argument", name, [*FILTERS, *signature(CCGR).parameters])
         selection = Selection(**{**filters, "split": filters.get("split") or "train"})
         clips = frames if frames is None or isinstance(frames, Frames) else Frames(frames)
         policy = choose("value of unequal", unequal, ("refuse", "skip", "resample"))
-        size, seed = _rgb_size(rgb_size), whole_number("seed", seed, 0, 2**64 - 1)
+        size, seed = (
+            height_and_width("rgb_size", rgb_size),
+            whole_number("seed", seed, 0, 2**64 - 1),
+        )
         given = given_rank(rank, world_size)
 
         store = open_store(root, storage_options, cache, cache_size)
@@ -182,7 +185,7 @@ class CCGR(Resumable):
 
     def __getitems__(self, wanted: Sequence[int | str]) -> list[Sample]:
         """How a DataLoader over a split of this dataset asks for a batch."""
-        if type(self).__getitem__ is not CCGR.__getitem__:  # a subclass's own must not be bypassed
+        if type(self).__getitem__ is not CCGR.__getitem__:  # do not bypass a subclass's override
             return [self[which] for which in wanted]
         return self._draw(wanted)
 
@@ -296,9 +299,10 @@ class CCGR(Resumable):
 
     def webdataset(self) -> "DataPipeline":
         """The same samples as a `webdataset.DataPipeline`, with `__key__` and `__url__` added."""
-        from ccgr_data.loading.webdataset import as_pipeline
+        from ccgr_data.interop.webdataset import as_pipeline
 
-        return as_pipeline(self, self._subset)
+        shards = self._subset.store.shards[next(iter(self._subset.stored))]
+        return as_pipeline(self, {s: f"{self.root}/{shard.path}" for s, shard in shards.items()})
 
     def state_dict(self) -> dict[str, Any]:
         begun = self._passes.begun
@@ -309,18 +313,8 @@ class CCGR(Resumable):
             )
         return super().state_dict()
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> StreamSettings:
         return self._sampling.pass_settings("samples")
 
     def _steps(self, epoch: int, start: int, position: int) -> Steps:
         return sample_steps(self._sampling, None, epoch, start, position)
-
-
-def _rgb_size(given: int | tuple[int, int] | None) -> tuple[int, int] | None:
-    if given is None:
-        return None
-    sides = as_list(given)
-    height, width = (
-        whole_number("rgb_size", n, 1, 4096) for n in (sides if len(sides) == 2 else [given] * 2)
-    )
-    return height, width

@@ -39,7 +39,7 @@ class Indexed(Dataset[Sample]):
         seeds = np.zeros(len(numbers), np.uint64)
         if sampling.decoder.frames:
             draws = torch.randint(2**62, (len(numbers),), device="cpu").numpy()
-            # `Frames.pick` hashes these. With the codes, ranks that seed torch alike still differ.
+            # `Frames.pick` hashes these. Adding the codes makes ranks with one torch seed differ.
             seeds = sampling.indexing_seed ^ (draws + sampling.subset.codes[numbers]).view(
                 np.uint64
             )

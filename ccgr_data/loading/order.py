@@ -18,6 +18,7 @@ Numbers = NDArray[np.integer[Any]]
 Items = TypeVar("Items", NDArray[Any], range)
 
 _ITEM_BITS = np.uint64(2**16 - 1)  # room for any frame, subject or sequence number
+_HASH_BITS, _LAST = ~_ITEM_BITS, np.uint64(2**64 - 1)
 # Several batches are drawn at once, since the cost of a small draw is that of its calls to NumPy.
 _SUBJECTS_AT_ONCE = 128
 
@@ -30,7 +31,7 @@ class Purpose(IntEnum):
     SUBJECTS = 3
     SEQUENCES = 4
     IDENTITY_CLIPS = 5
-    DEAL = 6
+    RANKS = 6
     INDEXING = 7
 
 
@@ -42,18 +43,22 @@ def below(seeds: Hashes, bounds: Numbers | int) -> Numbers:
 def draw(seeds: Hashes, populations: Numbers, counts: Numbers) -> Numbers:
     """Row i starts with `counts[i]` uniform draws from `range(populations[i])`.
 
-    They are without replacement unless the population is too small. The rest of a row is junk.
+    They are without replacement unless the population is too small. Ignore the rest of a row.
     """
     most = int(counts.max())
     items = np.arange(max(int(populations.max()), most), dtype=np.uint64)
-    hashes = mix(seeds[:, None], items)
+    sort_keys = mix(seeds[:, None], items)
+    few = np.flatnonzero(populations < counts)
+    with_replacement = below(sort_keys[few, :most], populations[few, None]) if len(few) else None
     # Sorting hashes that carry their item in the low bits is quicker than argsort, and has no ties.
-    tickets = hashes & ~_ITEM_BITS | items
-    tickets[items >= populations[:, None]] = np.iinfo(np.uint64).max
-    tickets.sort(axis=1)
-    drawn = (tickets[:, :most] & _ITEM_BITS).astype(np.intp)
-    if (few := populations < counts).any():
-        drawn[few] = below(hashes[few, :most], populations[few, None])
+    sort_keys &= _HASH_BITS
+    sort_keys |= items
+    absent = items.astype(np.int32) >= populations.astype(np.int32, copy=False)[:, None]
+    np.putmask(sort_keys, absent, _LAST)
+    sort_keys.sort(axis=1)
+    drawn = (sort_keys[:, :most] & _ITEM_BITS).view(np.int64)
+    if with_replacement is not None:
+        drawn[few] = with_replacement
     return drawn
 
 
@@ -61,18 +66,18 @@ def pass_order(codes: Codes, rank: Rank, shuffle: bool, seed: int, epoch: int) -
     """One rank's rows for one pass.
 
     Unshuffled, each row goes to exactly one rank, in blocks that keep neighbours together.
-    Shuffled, a few rows are dealt twice so that no rank runs out before another. The deal does not
-    depend on the epoch, so ranks that disagree on it, after one took a peek, still never overlap.
+    Shuffled, a few rows are repeated so that all ranks get as many. A rank's rows do not depend on
+    the epoch, so ranks never overlap, even if one has made an extra pass.
     """
-    mine = np.arange(len(codes))
+    rows = np.arange(len(codes))
     if not shuffle:
-        return share(mine, rank)
+        return share(rows, rank)
     if rank.world_size > 1:
-        deck = np.argsort(mix(seed, Purpose.DEAL, codes))
-        mine = share(
-            np.resize(deck, pass_length(len(codes), rank, shuffle) * rank.world_size), rank
+        permutation = np.argsort(mix(seed, Purpose.RANKS, codes))
+        rows = share(
+            np.resize(permutation, pass_length(len(codes), rank, shuffle) * rank.world_size), rank
         )
-    return mine[np.argsort(mix(seed, Purpose.SHUFFLE, epoch, codes[mine]))]
+    return rows[np.argsort(mix(seed, Purpose.SHUFFLE, epoch, codes[rows]))]
 
 
 def pass_length(count: int, rank: Rank, shuffle: bool) -> int:

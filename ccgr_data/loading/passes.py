@@ -1,14 +1,14 @@
-"""Counting passes over a dataset, so that each one differs, whichever processes make it.
+"""Counting passes over a dataset, so that each pass is a new epoch, with or without workers.
 
-DataLoader workers get copies of the dataset and never tell the parent that a pass began. So the
-count lives in a little shared memory, with no lock:
+DataLoader workers get copies of the dataset and never tell the main process that a pass began. So
+the count lives in shared memory, with no lock:
 
-1. A process that starts on a pass writes a note: its DataLoader's token and the pass's number. It
-   has a column to itself, and a note is one 64-bit word, so no note is ever half written.
-2. A worker that finds a note with its own token, for a later pass than any that it has noted, joins
-   that pass. Any other process starts the pass after the latest.
-3. A pass's epoch is the pinned one, if there is one. Otherwise it is counted on from the anchor,
-   which says that one pass is a given epoch and starts at a given position.
+1. A process that starts a pass writes an entry: its DataLoader's token and the pass's number. Each
+   process has its own column, and an entry is one 64-bit word, so it is never half written.
+2. If another worker of this DataLoader has started a newer pass, a worker joins that pass.
+   Otherwise it starts the pass after the latest.
+3. A pass's epoch is the one from `set_epoch`, if that was called. Otherwise epochs are counted from
+   the anchor, which gives the epoch and the starting position of one numbered pass.
 """
 
 import os
@@ -22,9 +22,9 @@ from torch.utils.data import get_worker_info
 
 from ccgr_data.errors import UsageError
 
-_COLUMNS = 256  # the parent, then its workers
+_COLUMNS = 256  # the main process, then its workers
 _HISTORY = 4  # passes that may be starting at the same moment
-_NUMBER = 2**32 - 1  # the low half of a note
+_NUMBER = 2**32 - 1  # the low half of an entry
 _UNPINNED = -1
 
 _LAYOUT = np.dtype(
@@ -33,14 +33,14 @@ _LAYOUT = np.dtype(
         ("anchor_pass", np.int64),
         ("anchor_epoch", np.int64),
         ("anchor_position", np.int64),
-        ("notes", np.int64, (_HISTORY, _COLUMNS)),
+        ("entries", np.int64, (_HISTORY, _COLUMNS)),
     ]
 )
 
 
 @dataclass
 class Cursor:
-    """Where a pass is. Workers take turns counting from `start`."""
+    """The position in a pass. Workers take turns at its items, beginning at `start`."""
 
     number: int
     epoch: int
@@ -50,7 +50,7 @@ class Cursor:
 
 
 class Passes:
-    """Passes are numbered from 1. With no pin of their own, they follow that of `parent`."""
+    """Passes are numbered from 1. If no epoch is pinned here, the one pinned in `parent` holds."""
 
     def __init__(self, parent: "Passes | None" = None) -> None:
         self._parent = parent
@@ -77,14 +77,18 @@ class Passes:
         if column >= _COLUMNS:
             raise UsageError(f"A DataLoader may have up to {_COLUMNS - 1} workers.")
         token = hash((worker.seed - worker.id, worker.num_workers)) % 2**31 if worker else 0
-        notes = self._notes().copy()
-        numbers = notes & _NUMBER
+        entries = self._entries().copy()
+        numbers = entries & _NUMBER
         latest = int(numbers.max())
-        # Older passes are over, and their notes may be partly overwritten.
+        # Older passes are over, and their entries may be partly overwritten.
         recent = numbers >= max(latest + 1 - _HISTORY, self._get("anchor_pass"))
-        ours = np.where(recent & (notes >> 32 == token), numbers, 0)
-        number = int(ours.max()) if worker and ours.max() > ours[:, column].max() else latest + 1
-        self._notes()[number % _HISTORY, column] = token << 32 | number
+        same_loader = np.where(recent & (entries >> 32 == token), numbers, 0)
+        number = (
+            int(same_loader.max())
+            if worker and same_loader.max() > same_loader[:, column].max()
+            else latest + 1
+        )
+        self._entries()[number % _HISTORY, column] = token << 32 | number
         self.begun = self._cursor(number)
         return self.begun
 
@@ -97,22 +101,25 @@ class Passes:
 
     def workers_ahead_of(self, cursor: Cursor | None) -> bool:
         """Whether the latest pass is being made by workers, whose progress cannot be seen here."""
-        theirs = (self._notes()[:, 1:] & _NUMBER).max()
-        mine = cursor.number + 1 if cursor else 0
-        return bool(theirs == self._latest() and theirs >= max(mine, self._get("anchor_pass")))
+        by_workers = (self._entries()[:, 1:] & _NUMBER).max()
+        after_cursor = cursor.number + 1 if cursor else 0
+        return bool(
+            by_workers == self._latest()
+            and by_workers >= max(after_cursor, self._get("anchor_pass"))
+        )
 
     def pin(self, epoch: int) -> None:
         self._shared()["pinned_epoch"] = epoch
 
     def anchor(self, number: int, epoch: int, position: int) -> None:
-        """Make the numbered pass this epoch, from this position. Later ones follow on, whole."""
+        """Give pass `number` this epoch and starting position. Later passes are the next epochs."""
         shared = self._shared()
         shared["anchor_pass"] = number
         shared["anchor_epoch"] = epoch
         shared["anchor_position"] = position
 
     def resume(self, epoch: int, position: int) -> None:
-        """Make the next pass carry on from here. Part-way through an epoch, this outranks a pin."""
+        """Resume the next pass at this epoch and position. In mid-epoch, this overrides a pin."""
         self.anchor(self._latest() + 1, epoch, position)
         self.begun = None
         if position and self._pinned() not in (_UNPINNED, epoch):
@@ -131,33 +138,33 @@ class Passes:
         return Cursor(number, epoch, start, start)
 
     def _latest(self) -> int:
-        return int((self._notes() & _NUMBER).max())
+        return int((self._entries() & _NUMBER).max())
 
     def _get(self, field: str) -> int:
         return int(self._shared()[field])
 
-    def _notes(self) -> NDArray[np.int64]:
-        return self._shared()["notes"]
+    def _entries(self) -> NDArray[np.int64]:
+        return self._shared()["entries"]
 
     def _shared(self) -> np.void:
         self._take_ownership()
         return self._memory.numpy().view(_LAYOUT)[0]
 
     def _take_ownership(self) -> None:
-        """Share with this process's workers only: a rank that inherits the dataset counts alone."""
+        """Share the count with this process's workers only. A forked rank gets its own copy."""
         if (self._owner != os.getpid() or not self._memory.is_shared()) and not get_worker_info():
             self._memory, self._owner = self._memory.clone().share_memory_(), os.getpid()
 
     def _register(self) -> None:
-        _everywhere.add(weakref.ref(self, _everywhere.discard))
+        _instances.add(weakref.ref(self, _instances.discard))
 
 
-# Not a WeakSet, whose callback is Python code, inside which Python would drop a Ctrl-C.
-_everywhere: "set[weakref.ref[Passes]]" = set()
+# Not a WeakSet: its callback is Python code, and Python ignores a Ctrl-C inside such a callback.
+_instances: "set[weakref.ref[Passes]]" = set()
 
 
 def _before_fork() -> None:
-    for reference in _everywhere.copy():
+    for reference in _instances.copy():
         if passes := reference():
             passes._take_ownership()
 

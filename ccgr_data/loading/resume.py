@@ -1,4 +1,4 @@
-"""What the dataset and both batch streams share: passes that can be saved and resumed."""
+"""Saving and resuming a position, for the dataset and all of its streams."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sized
@@ -10,10 +10,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.errors import UsageError
+from ccgr_data.interop.frameworks import called_by_lightning
 from ccgr_data.loading.arguments import whole_number
-from ccgr_data.loading.callers import called_by_lightning
 from ccgr_data.loading.passes import Cursor, Passes
-from ccgr_data.loading.sampling import Sampling, Settings
+from ccgr_data.loading.sampling import Sampling, StreamSettings
 
 STATE_VERSION = 1
 
@@ -23,14 +23,14 @@ Steps = Iterator[tuple[int, Item]]
 
 
 class Resumable(IterableDataset[Item]):
-    """An item is a function of the settings, the epoch and its position: those are the state."""
+    """An item depends only on the settings, the epoch and its position, so those are the state."""
 
     def __init__(self, sampling: Sampling, passes: Passes) -> None:
         self._sampling, self._passes = sampling, passes
         self._cursor: Cursor | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        self._sampling.refuse_second_sharing()  # a spawned worker could not tell
+        self._sampling.refuse_double_sharding()  # a spawned worker cannot detect Accelerate
         return vars(self)
 
     def __iter__(self) -> Iterator[Item]:
@@ -38,26 +38,26 @@ class Resumable(IterableDataset[Item]):
 
     def set_epoch(self, epoch: int) -> None:
         """Pin the order and the clips of later passes. Without this call, each pass differs."""
-        self._sampling.refuse_second_sharing()  # Accelerate calls this first, and on every rank
+        self._sampling.refuse_double_sharding()  # Accelerate calls this first, and on every rank
         self._passes.pin(whole_number("epoch", epoch, 0, 2**31))
 
     def state_dict(self) -> dict[str, Any]:
-        """A few plain values from which `load_state_dict` carries on after the last item taken."""
+        """A few plain values from which `load_state_dict` resumes after the last item taken."""
         cursor = self._cursor
         if not get_worker_info() and self._passes.workers_ahead_of(cursor):
             raise UsageError(
-                "DataLoader workers are reading this, and only they know how far. Use torchdata's "
-                "StatefulDataLoader and save its state_dict() instead."
+                "DataLoader workers are reading this stream, and only the workers know its "
+                "position. Use torchdata's StatefulDataLoader and save its state_dict() instead."
             )
         if cursor and called_by_lightning():
-            cursor = self._trained_on_by_lightning(cursor)
+            cursor = self._as_lightning_consumed(cursor)
         if cursor is None or cursor.finished:
             cursor = self._passes.upcoming()
         place = {"epoch": cursor.epoch, "position": cursor.position}
         return {"version": STATE_VERSION, **place, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass carry on from a state. Nothing is replayed."""
+        """Make the next pass resume from a state, without reading the earlier items."""
         if (version := isinstance(state, Mapping) and state.get("version")) != STATE_VERSION:
             raise UsageError(
                 f"A state is what state_dict() returns, in version {STATE_VERSION}; "
@@ -65,8 +65,8 @@ class Resumable(IterableDataset[Item]):
             )
         here = {"version": STATE_VERSION, **self._settings()}
         ignored = {"epoch", "position"}
-        if state.get("data") == here["data"]:  # however the filters came to select it
-            ignored |= FILTERS.keys()
+        if self._sampling.subset.has_fingerprint(state.get("data")):
+            ignored |= {"data", *FILTERS}  # any filters that select the same data will do
         differences = [
             f"\n  {name}: {state.get(name)!r} in the state, {here.get(name)!r} here"
             for name in sorted((state.keys() | here.keys()) - ignored)
@@ -79,22 +79,22 @@ class Resumable(IterableDataset[Item]):
         if not get_worker_info():  # in a worker, the iterator's own state follows
             self._passes.resume(epoch, position)
 
-    def _trained_on_by_lightning(self, cursor: Cursor) -> Cursor:
-        """It stops at a stream's length without asking for the end, or else reads one ahead."""
+    def _as_lightning_consumed(self, cursor: Cursor) -> Cursor:
+        """Lightning stops a sized stream at its length, and reads an endless one a batch ahead."""
         if isinstance(self, Sized):
             return replace(cursor, finished=cursor.position >= self._sampling.length())
         return replace(cursor, position=max(cursor.start, cursor.position - 1))
 
     @abstractmethod
-    def _settings(self) -> Settings:
-        """All that decides the items, as plain values."""
+    def _settings(self) -> StreamSettings:
+        """Everything that decides the items, as plain values."""
 
     @abstractmethod
     def _steps(self, epoch: int, start: int, position: int) -> Steps:
         """This worker's items from `position` on, in a pass that began at `start`.
 
-        It must not yield inside `with` or `try`: leaving a loop would run that block's end as a
-        finalizer, where Python drops a Ctrl-C.
+        Never yield inside `with` or `try` here. Breaking out of a loop would run the block's exit
+        as a finalizer, where Python ignores a Ctrl-C.
         """
 
 
@@ -123,7 +123,7 @@ class _Pass:
             self._cursor.finished = True
             raise
         except BaseException:
-            self._failed = True  # or the next call would pass for a clean end
+            self._failed = True  # otherwise the next call would look like a clean end
             raise
         return item
 
@@ -136,7 +136,7 @@ class _Pass:
 
     @cached_property
     def _cursor(self) -> Cursor:
-        self._stream._sampling.refuse_second_sharing()
+        self._stream._sampling.refuse_double_sharding()
         self._stream._cursor = cursor = self._stream._passes.begin()
         return cursor
 

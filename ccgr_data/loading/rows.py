@@ -2,7 +2,6 @@
 
 import hashlib
 import operator
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from ccgr_data.catalog.keys import (
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.order import Numbers
-from ccgr_data.modalities import COMPANIONS, MODALITIES
+from ccgr_data.modalities import COMPANIONS
 from ccgr_data.modalities.base import Array, Shape
 from ccgr_data.store import Store
 from ccgr_data.store.fetch import Fetcher
@@ -100,12 +99,12 @@ class Subset:
     ) -> None:
         self.store, self.selection = store, selection
         sources = {name: _source(store, name) for name in modalities}
-        #: The modalities that were asked for, in that order, and the ones that are read for them.
-        self.modalities = {name: MODALITIES[name] for name in sources}
-        self.source_modalities = {name: MODALITIES[name] for name in sources.values()}
         #: The companions that the store lacks, each with the modality that it is measured from.
         self.measured = {name: source for name, source in sources.items() if name != source}
         tables, lacking = select_rows(store, dict.fromkeys(sources.values()), selection)
+        #: The modalities that were asked for, in that order, and the ones that are read for them.
+        self.modalities = {name: store.modalities.get(name) or COMPANIONS[name] for name in sources}
+        self.source_modalities = {name: store.modalities[name] for name in tables}
         #: The rows that are read. Row i is the same sequence in every modality.
         self.stored = tables
         #: How many sequences were left out, by the reason.
@@ -246,25 +245,34 @@ class Subset:
         }
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Names the selected data, wherever it is kept and whatever else the store holds."""
-        checksums = (self.rows[modality]["checksum"].tobytes() for modality in sorted(self.rows))
-        return f"{len(self):,} sequences with digest {_digest([self.codes.tobytes(), *checksums])}"
-
-    @cached_property
     def contents_digest(self) -> str:
         """A digest of the keys and their contents, which no codec, root or format changes."""
-        checksums = (self._content_checksums(self.measured.get(n, n)) for n in sorted(self.rows))
-        return _digest([self.codes.tobytes(), *checksums])
+        checksums = {
+            name: self.store.content_checksums(name, rows) for name, rows in self.stored.items()
+        }
+        return self._digest_of(checksums[self.measured.get(n, n)] for n in sorted(self.rows))
 
-    def _content_checksums(self, name: str) -> bytes:
-        rows, codec = self.stored[name], self.store.codec(name)
-        checksums = [
-            zlib.crc32(member if is_video(member) else codec.decompress(member))
-            for start in range(0, len(rows), 16)
-            for member in self.store.read(name, rows[start : start + 16])
-        ]
-        return np.array(checksums, "<u4").tobytes()
+    @cached_property
+    def fingerprint(self) -> str:
+        """What a loader's state records of the data. Finding it never reads a shard."""
+        is_recorded = all(rows["content_checksum"].all() for rows in self.stored.values())
+        digest = self.contents_digest if is_recorded else self._column_digest("state_checksum")
+        return f"{len(self):,} sequences with digest {digest}"
+
+    def has_fingerprint(self, fingerprint: object) -> bool:
+        """Whether a state was saved on this data, under any codec and by any release."""
+        count, _, digest = str(fingerprint).partition(" sequences with digest ")
+        return count == f"{len(self):,}" and (
+            fingerprint == self.fingerprint
+            or any(digest == self._column_digest(name) for name in ("state_checksum", "checksum"))
+            or digest == self.contents_digest  # last, since an old store is decoded to find it
+        )
+
+    def _column_digest(self, column: str) -> str:
+        return self._digest_of(self.rows[modality][column] for modality in sorted(self.rows))
+
+    def _digest_of(self, checksums: Iterable[Array]) -> str:
+        return _digest(array.tobytes() for array in (self.codes, *checksums))
 
     def lengths_digest(self) -> str:
         """A digest of the keys and lengths alone. Runs of 0.1.0 and 0.2.0 hold it."""

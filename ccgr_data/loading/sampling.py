@@ -9,27 +9,17 @@ from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.ranks import Rank, current_rank
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
-from ccgr_data.loading.arguments import whole_number
-from ccgr_data.loading.callers import called_by_accelerate
+from ccgr_data.interop.frameworks import called_by_accelerate
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.order import Numbers, Purpose, pass_length, pass_order
 from ccgr_data.loading.rows import Subset
 
 #: What decides the items of a stream, as plain values.
-Settings = dict[str, str | int | None]
+StreamSettings = dict[str, str | int | None]
 
 # About a seventh of the work on a batch of images holds the GIL, so more threads would only queue.
 _MOST_THREADS = 8
 _MOST_THREADS_WITHOUT_IMAGES = 4
-
-
-def given_rank(rank: int | None, world_size: int | None) -> Rank | None:
-    if rank is None and world_size is None:
-        return None
-    if world_size is None or (rank is None and world_size != 1):
-        raise UsageError(f"Give rank and world_size together; got {rank} and {world_size}.")
-    world_size = whole_number("world_size", world_size, 1)
-    return Rank(whole_number("rank", rank or 0, 0, world_size - 1), world_size)
 
 
 def this_worker() -> Rank:
@@ -73,14 +63,14 @@ class Sampling:
             found = self.inherited
         return self.given or found
 
-    def refuse_second_sharing(self) -> None:
-        """Accelerate would share out this rank's share again, and most sequences would be lost."""
+    def refuse_double_sharding(self) -> None:
+        """Accelerate would shard this rank's shard again, and most sequences would be lost."""
         if self.rank.world_size > 1 and called_by_accelerate() and current_rank().world_size > 1:
             raise UsageError(
-                "This stream gives each rank its own share, and Accelerate's prepare() would share "
-                "that out again. Leave the stream out of prepare():\n"
+                "This stream is already sharded across ranks, and Accelerate's prepare() would "
+                "shard it again. Leave the stream out of prepare():\n"
                 "    batches = ds.batches(16, device=accelerator.device)  # or identity_batches\n"
-                "or let Accelerate do the sharing:\n"
+                "or let Accelerate do the sharding:\n"
                 "    loader = accelerator.prepare(DataLoader(ds.indexed(), 16, collate_fn=collate))"
             )
 
@@ -93,7 +83,7 @@ class Sampling:
     def clip_seed(self, epoch: int) -> Hashes:
         return mix(self.seed, Purpose.CLIPS, epoch)
 
-    def settings(self, stream: str) -> Settings:
+    def settings(self, stream: str) -> StreamSettings:
         """What decides the items of any stream."""
         subset, frames = self.subset, self.decoder.frames
         clips = (
@@ -111,5 +101,5 @@ class Sampling:
             "seed": self.seed,
         }
 
-    def pass_settings(self, stream: str) -> Settings:
+    def pass_settings(self, stream: str) -> StreamSettings:
         return self.settings(stream) | {"shuffle": self.shuffle, "world_size": self.rank.world_size}

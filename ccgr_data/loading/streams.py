@@ -20,7 +20,7 @@ from ccgr_data.loading.delivery import Delivery, SentBatch
 from ccgr_data.loading.order import Numbers, identity_draws, sampled_clip_seeds, share
 from ccgr_data.loading.passes import Passes
 from ccgr_data.loading.resume import Resumable, Steps
-from ccgr_data.loading.sampling import Sampling, Settings, default_threads, this_worker
+from ccgr_data.loading.sampling import Sampling, StreamSettings, default_threads, this_worker
 
 MAX_BATCH = 2**16
 # Each loop over an endless stream through workers is an epoch. No two streams share one.
@@ -68,7 +68,7 @@ class Samples(Resumable):
     def __len__(self) -> int:
         return self._sampling.length()
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> StreamSettings:
         return self._sampling.pass_settings("samples")
 
     def _steps(self, epoch: int, start: int, position: int) -> Steps:
@@ -84,14 +84,14 @@ def sample_steps(
     turns = places - start
     if not sampling.shuffle:  # workers take turns at whole runs, so that each run is one read
         turns = pipeline.run_starts(subset.codes[order]).cumsum() - 1
-    mine = (turns % worker.world_size == worker.rank) & (places >= position)
+    is_own = (turns % worker.world_size == worker.rank) & (places >= position)
     if any(modality.may_be_video for modality in subset.source_modalities.values()):
         size, usual = 1, default_threads(subset)
     else:
         size, usual = _SAMPLES_A_JOB, min(default_threads(subset), _MOST_THREADS_FOR_SAMPLES)
-    jobs = pipeline.pass_jobs(subset, order[mine], size, sampling.clip_seed(epoch))
+    jobs = pipeline.pass_jobs(subset, order[is_own], size, sampling.clip_seed(epoch))
     groups = pipeline.run(jobs, sampling.decoder.samples, threads or usual)
-    for place, sample in zip(places[mine], chain.from_iterable(groups), strict=True):
+    for place, sample in zip(places[is_own], chain.from_iterable(groups), strict=True):
         yield int(place) + 1, sampling.decoder.finish(sample)
 
 
@@ -106,7 +106,7 @@ class Batches(Resumable):
     def __len__(self) -> int:
         return -(-self._sampling.length() // self._size)
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> StreamSettings:
         return self._sampling.pass_settings(f"batches({self._size})")
 
     def _steps(self, epoch: int, start: int, position: int) -> Steps:
@@ -190,7 +190,7 @@ class IdentityBatches(EndlessBatches):
         self._check_ranks(self._subjects * self._sequences)
         super().__init__(sampling, streams, maker)
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> StreamSettings:
         return self._sampling.settings(f"identity_batches({self._subjects}, {self._sequences})")
 
     def _draws(self, epoch: int, steps: Iterable[int]) -> Iterator[Draw]:
@@ -213,7 +213,7 @@ class SampledBatches(EndlessBatches):
         self._ds, self._sampler = ds, sampler
         self._name: str = getattr(sampler, "__name__", type(sampler).__name__)
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> StreamSettings:
         return self._sampling.settings(f"sampled_batches({self._name})")
 
     def _draws(self, epoch: int, steps: Iterable[int]) -> Iterator[Draw]:

@@ -4,6 +4,7 @@ Each takes a tensor or a NumPy array, with any leading dimensions. `crop` return
 it was given; the others return a new tensor, on the input's device.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,26 +35,36 @@ Values = Tensor | NDArray[Any]
 IGNORE_LABEL = -100
 
 
-def align(masks: Values, size: int = 64, *, nearest: bool = False) -> Tensor:
+def align(masks: Values | Sequence[Values], size: int = 64, *, nearest: bool = False) -> Tensor:
     """Raw masks `(..., H, W)` as aligned ones `(..., size, size)` (Takemura et al., 2018).
 
     Each is cut to the person's top and bottom row, scaled to height `size`, and centred on the
     column that splits its mass in half. An empty frame stays empty, in its place.
 
-    Scaling is cubic, which leaves grey edges. For parsing maps pass `nearest=True`, which makes
-    no new values. Boolean masks come back as uint8 0..255; other types are kept.
+    `masks` may also be a list of masks that differ in size. Scaling is cubic, which leaves grey
+    edges; for parsing maps pass `nearest=True`, which makes no new values. Boolean masks, and
+    integer masks of only 0 and 1, come back as uint8 0..255. Other types are kept.
     """
-    frames = _tensor(masks, "masks", "H, W")
     if size < 1:
         raise UsageError(f"size must be at least 1; got {size}.")
-    if frames.dtype == torch.bool:
-        frames = frames.to(torch.uint8) * 255
-    aligned = frames.new_zeros(*frames.shape[:-2], size, size)
-    for position in np.ndindex(*frames.shape[:-2]):
-        frame = frames[position]
-        if (frame > 0).any():
-            aligned[position] = _align_frame(frame, size, nearest)
-    return aligned
+    if _is_list_of_masks(masks):
+        frames = [_tensor(mask, "masks", "H, W") for mask in masks]
+        leading, like = (len(frames),), frames[0]
+    else:
+        like = _tensor(masks, "masks", "H, W")
+        frames, leading = list(like[None].flatten(0, -3)), like.shape[:-2]
+    peaks = [float(frame.float().nan_to_num().max()) if frame.numel() else 0 for frame in frames]
+    is_binary = like.dtype == torch.bool or (not like.is_floating_point() and max([0, *peaks]) == 1)
+    aligned = like.new_zeros(len(frames), size, size, dtype=torch.uint8 if is_binary else None)
+    for place, (frame, peak) in enumerate(zip(frames, peaks, strict=True)):
+        if peak > 0:
+            aligned[place] = _align_frame(frame.byte() * 255 if is_binary else frame, size, nearest)
+    return aligned.view(*leading, size, size)
+
+
+def _is_list_of_masks(masks: object) -> bool:
+    is_list = isinstance(masks, list | tuple) or getattr(masks, "dtype", None) == np.dtype(object)
+    return is_list and {np.ndim(mask) for mask in masks} == {2}  # type: ignore[attr-defined]
 
 
 def _align_frame(frame: Tensor, size: int, nearest: bool) -> Tensor:
@@ -125,7 +136,7 @@ def normalize_pose(pose: Values) -> Tensor:
     return torch.cat([offsets / spread.where(has_size, torch.inf), confidence], dim=-1)
 
 
-def _tensor(values: Values, name: str, axes: str) -> Tensor:
+def _tensor(values: Values | Sequence[Values], name: str, axes: str) -> Tensor:
     # A copy, since torch takes neither read-only arrays nor flipped ones.
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
     if tensor.ndim <= axes.count(","):

@@ -23,10 +23,10 @@ KEYS = [
 
 @pytest.fixture(scope="module")
 def numbered(tmp_path_factory):
-    """Opens a store in which every pixel holds the number of its frame."""
+    """Opens a store in which every pixel holds 100 plus the number of its frame."""
     folder = tmp_path_factory.mktemp("numbered")
     for place, key in enumerate(KEYS):
-        frames = np.indices((2 + 3 * place, 6, 64), np.uint8)[0]
+        frames = 100 + np.indices((2 + 3 * place, 6, 64), np.uint8)[0]
         trees.put(folder / "tree", key, "parsing", frames)
     ingest([folder / "tree"], Location(folder / "store"))
     return partial(CCGR, folder / "store", modality="parsing")
@@ -35,7 +35,7 @@ def numbered(tmp_path_factory):
 def clips(batches):
     """Each clip as its key and the numbers of its frames."""
     return [
-        (key, clip[:length, 0, 0].tolist())
+        (key, (clip[:length, 0, 0] - 100).tolist())
         for batch in batches
         for key, clip, length in zip(
             batch["key"], batch["parsing"], batch["parsing_length"], strict=True

@@ -59,6 +59,23 @@ def test_align_keeps_empty_frames_and_treats_each_frame_alone():
     assert torch.allclose(align(masks / 255, 32), aligned / 255, atol=0.003)
 
 
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])
+@pytest.mark.parametrize("nearest", [False, True])
+def test_align_scales_masks_of_0_and_1(dtype, nearest):
+    mask = np.tri(90, 70, dtype=np.uint8)
+    wanted = align(mask * 255, nearest=nearest)
+    torch.testing.assert_close(align(mask.astype(dtype), nearest=nearest), wanted, rtol=0, atol=0)
+
+
+def test_align_takes_masks_of_differing_sizes():
+    masks = [np.tri(90, 70, dtype=bool), np.zeros((0, 5), bool), np.tri(31, 12, dtype=bool)]
+    wanted = torch.stack([align(masks[0]), torch.zeros(64, 64).byte(), align(masks[2])])
+    for given in (masks, list(map(torch.from_numpy, masks)), np.array(masks, object)):
+        assert torch.equal(align(given), wanted)
+    faint = [np.full((9, 9), 200, np.uint8), np.ones((5, 5), np.uint8)]
+    assert align(faint).amax((1, 2)).tolist() == [200, 1]  # the whole walk decides the scale
+
+
 def test_align_nearest_makes_no_new_classes():
     parsing = np.zeros((100, 80), np.uint8)
     parsing[7:40, 30:50], parsing[40:90, 35:45] = 65, 117

@@ -1,4 +1,4 @@
-"""Telling which framework is driving a stream, where it does not say so itself."""
+"""Whether Lightning or Accelerate is driving a stream. Neither tells the stream so."""
 
 import inspect
 import sys

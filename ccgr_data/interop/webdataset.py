@@ -1,11 +1,11 @@
 """A selection as a webdataset pipeline, for code that composes those."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import webdataset as wds
 
-from ccgr_data.loading.collate import Sample
-from ccgr_data.loading.rows import Subset
+Sample = dict[str, Any]
 
 
 class _Pipeline(wds.DataPipeline, wds.FluidInterface):  # type: ignore[misc]
@@ -30,8 +30,6 @@ class _AddNames:
             yield sample
 
 
-def as_pipeline(samples: Iterable[Sample], subset: Subset) -> wds.DataPipeline:
-    """Its source is the indexed reader, so it still fetches only the selected bytes."""
-    shards = subset.store.shards[next(iter(subset.stored))]
-    urls = {subject: f"{subset.store.location}/{shard.path}" for subject, shard in shards.items()}
+def as_pipeline(samples: Iterable[Sample], urls: dict[int, str]) -> wds.DataPipeline:
+    """A pipeline whose source is `samples`. `urls` has each subject's shard."""
     return _Pipeline(samples, _AddNames(urls))
