@@ -1,0 +1,125 @@
+"""Finding the walks under another dataset's folder, and narrowing them by its partition file."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Set
+from pathlib import Path
+from typing import NamedTuple
+
+from ccgr_data._runtime.files import AnyPath, user_path
+from ccgr_data._runtime.progress import progress, stderr
+from ccgr_data.errors import DataError, UsageError
+from ccgr_data.ingest.source.archives import Source
+from ccgr_data.interop.walk_files import BadFileError, candidates, describe_candidates, is_picture
+from ccgr_data.modalities import Modality
+from ccgr_data.store.format.limits import MAX_METADATA_BYTES
+
+#: The most files under one folder: 180,000 walks with a picture for each of 110 frames.
+MAX_FILES = 20_000_000
+
+#: A folder's path below the one that the user named.
+Parts = tuple[str, ...]
+
+
+class Partition(NamedTuple):
+    """Subjects by their folders' names, and probes as `subject-condition-view`."""
+
+    train: Set[str]
+    test: Set[str]
+    probes: Set[str]
+
+
+class Listing(NamedTuple):
+    folders: list[Path]  #: one for each walk
+    ignored: int
+    faults: list[BadFileError]
+
+
+def read_partition(path: AnyPath) -> Partition:
+    """Read `TRAIN_SET`, `TEST_SET` and `PROBE_SET`."""
+    try:
+        with user_path(path).open("rb") as file:
+            document = json.loads(file.read(MAX_METADATA_BYTES))
+        if not isinstance(document, dict) or not document.get("TEST_SET"):
+            raise ValueError("it needs a list named TEST_SET, of the test subjects' folders.")
+        lists = {name: document.get(name) or [] for name in ("TRAIN_SET", "TEST_SET", "PROBE_SET")}
+        for name, entries in lists.items():
+            if not isinstance(entries, list) or not all(isinstance(e, str) for e in entries):
+                raise ValueError(f'{name} must list names in quotes, like ["075"], to keep zeros.')
+    except OSError as error:
+        raise UsageError(f"Cannot read the partition file {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not a partition file: {error}") from None
+    return Partition(*({entry.strip() for entry in entries} for entries in lists.values()))
+
+
+def list_walks(
+    path: Path, partition: Partition | None, pattern: str | None, modality: Modality
+) -> Listing:
+    names, faults = _names_by_folder(path, partition.train - partition.test if partition else set())
+    walks = {p: found for p, own in names.items() if (found := candidates(own, pattern, modality))}
+    # The subjects' folders are where most walks have them, which may be below `path`.
+    tops = Counter(parts[:-3] for parts in walks if len(parts) >= 3)
+    if not tops:
+        example = next((f"{Path(*parts, own[0])}" for parts, own in names.items()), "nothing")
+        raise UsageError(
+            f"{path} has no {pattern or 'pickles or pictures'} in <subject>/<condition>/<view>/ "
+            f"folders{' of the TEST_SET' * bool(partition)}. It has {example}."
+        )
+    top = max(tops, key=lambda top: (tops[top], len(top)))
+    chosen, used = [], 0
+    for parts, found in sorted(walks.items()):
+        is_stray = len(found[0]) == 1 and is_picture(found[0][0])
+        if len(parts) >= 3 and parts[:-3] == top:
+            chosen.append(parts)
+            used += len(found[0])
+        elif not is_stray and parts != top[: len(parts)]:
+            cause = f"is not a <subject>/<condition>/<view>/ folder of {path.joinpath(*top)}"
+            faults.append(BadFileError(path.joinpath(*parts), cause))
+    if partition:
+        _check_test_set(partition.test, {parts[-3] for parts in chosen}, path)
+        chosen = [parts for parts in chosen if parts[-3] in partition.test]
+    for parts in chosen:
+        if len(walks[parts]) > 1:
+            raise UsageError(describe_candidates(path.joinpath(*parts), walks[parts]))
+    ignored = sum(map(len, names.values())) - used
+    return Listing([path.joinpath(*parts) for parts in chosen], ignored, faults)
+
+
+def _names_by_folder(
+    path: Path, skipped: Set[str]
+) -> tuple[dict[Parts, list[str]], list[BadFileError]]:
+    names, faults = defaultdict(list), []
+    with progress("Listing", None) as advance:
+        for count, entry in enumerate(Source(path).entries(lambda name: name not in skipped), 1):
+            advance(1)
+            if count > MAX_FILES:
+                raise UsageError(f"{path} has over {MAX_FILES:,} files, which is the limit.")
+            *parts, name = entry.name.split("/")
+            if entry.problem:
+                faults.append(BadFileError(path / entry.name, entry.problem))
+            else:
+                names[tuple(parts)].append(name)
+    return names, faults
+
+
+def _check_test_set(test: Set[str], present: Set[str], path: Path) -> None:
+    """A test subject may be missing. One that is only spelled differently would be lost."""
+    missing = sorted(test - present)
+    respelled = {name.lstrip("0").lower(): name for name in present - test}
+    for name in missing:
+        if folder := respelled.get(name.lstrip("0").lower()):
+            raise UsageError(
+                f"The partition has the subject {name!r}, but {path} has {folder!r}. "
+                "Leading zeros and letter case must match."
+            )
+    if len(missing) == len(test):
+        raise UsageError(
+            f"{path} has none of the partition's test subjects, such as {missing[0]!r}. "
+            f"Its first subject is {min(present)!r}."
+        )
+    if missing:
+        stderr.print(
+            f"{path} lacks {len(missing):,} of the partition's {len(test):,} test subjects, "
+            f"such as {missing[0]!r}."
+        )
