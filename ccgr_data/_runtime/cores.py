@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ccgr_data._runtime.ranks import started_by_slurm
+
 
 def cores() -> int:
     """The cores that this process may keep busy, shared fairly with the machine's other ranks."""
@@ -16,7 +18,9 @@ def cores() -> int:
     # SLURM may or may not have bound each task to its own cores, so only the totals are divided.
     totals = [int(os.environ.get("SLURM_CPUS_ON_NODE") or usable), *cpu_quotas(Path("/"))]
     for_task = min(usable, min(totals) // tasks)
-    return max(1, for_task // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    # A launcher that starts one task for each rank counts the ranks of the whole node.
+    return max(1, for_task // (math.ceil(ranks / tasks) if started_by_slurm() else ranks))
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from ccgr_data._runtime.ranks import started_by_slurm
 from ccgr_data.errors import UsageError
 
 Device = torch.device | str | int | None
@@ -25,13 +26,24 @@ def existing_device(given: torch.device | str | int) -> torch.device:
 
 
 def compute_device(given: Device, *, may_share: bool = False) -> torch.device:
-    """A CPU or CUDA device. By default this rank's GPU, if the machine has any."""
+    """A CPU or CUDA device, by default this rank's GPU. With `may_share`, ranks may share one."""
     if given is None:
         given = "cuda" if torch.cuda.is_available() else "cpu"
     device = existing_device(given)
     if device.type not in ("cpu", "cuda"):
         raise UsageError(f"This runs on cpu, cuda or cuda:N; got {given!r}.")
-    if device.type == "cpu" or device.index is not None:
+    if device.type != "cuda" or device.index is not None:
         return device
-    number = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    return existing_device(f"cuda:{number % torch.cuda.device_count() if may_share else number}")
+    number, visible = int(os.environ.get("LOCAL_RANK", -1)), torch.cuda.device_count()
+    if number < 0:
+        number = torch.cuda.current_device()
+    elif may_share or (visible == 1 and started_by_slurm()):  # Slurm shows a task only its own GPU
+        number %= visible
+    return existing_device(f"cuda:{number}")
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a tensor to the device. Unless pinned, a copy to a GPU waits for all its queued work."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

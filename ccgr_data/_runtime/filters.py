@@ -15,7 +15,8 @@ class Filters(TypedDict, total=False):
         int | str | Iterable[int | str] | None, "Subject IDs and ranges, such as 1-100,134."
     ]
     age: Annotated[
-        int | str | Iterable[int | str] | None, "Subjects' age: a range such as 20-40, or a group such as '>60'."
+        int | str | Iterable[int | str] | None,
+        "Subjects' age: a range such as 20-40, or a group such as '>60'.",
     ]
     gender: Annotated[Names | None, "Subjects' gender: male or female."]
     covariates: Annotated[Names | None, "Exactly these covariates, such as BG,CL."]
@@ -23,7 +24,9 @@ class Filters(TypedDict, total=False):
     excluding: Annotated[Names | None, "Covariates that have none of these factors, such as UB."]
     views: Annotated[Names | None, "Camera views, such as L1-090,overhead."]
     layers: Annotated[int | Iterable[int] | None, "Camera layers, from 1 (lowest) to 5 (overhead)."]
-    angles: Annotated[float | Iterable[float] | None, "Camera angles in degrees, such as 0,22.5,90."]
+    angles: Annotated[
+        float | Iterable[float] | None, "Camera angles in degrees, such as 0,22.5,90."
+    ]
     keys: Annotated[Names | None, "Single sequences by key, such as 0001/BG/L1-090."]
 
 

@@ -38,6 +38,11 @@ def current_rank() -> Rank:
     return Rank(0, 1)
 
 
+def started_by_slurm() -> bool:
+    """Whether this rank is a Slurm task itself, and not started by torchrun inside a task."""
+    return "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+
+
 @contextmanager
 def joined(backend: str = "gloo") -> Iterator[Rank]:
     """Join the process group for the block, if torchrun started several ranks and none exists."""
@@ -51,7 +56,7 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
     dist.init_process_group(
         backend,
         # Under its own prefix, or it would read the addresses that an earlier group left.
-        store=dist.PrefixStore(prefix, _meeting_point()),  # type: ignore[attr-defined]
+        store=dist.PrefixStore(prefix, _rendezvous_store()),  # type: ignore[attr-defined]
         rank=rank.rank,
         world_size=rank.world_size,
         timeout=_LONGEST_WAIT,
@@ -59,15 +64,19 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
     # Freeing gloo waits for its threads, which need the GIL to let go of their last message. Only
     # this handle releases the GIL while it waits, so it must be the last thing to refer to gloo.
     gloo = gloo_backend(dist.group.WORLD)
+    may_leave = "nccl" not in backend
     try:
         yield rank
+        may_leave = True
     finally:
-        dist.destroy_process_group()
+        # NCCL waits for all ranks to leave, so one rank's error would hang the job, unprinted.
+        if may_leave:
+            dist.destroy_process_group()
         del gloo
 
 
 @cache  # kept for good: rank 0 may be its server
-def _meeting_point() -> Any:
+def _rendezvous_store() -> Any:
     from torch.distributed.rendezvous import rendezvous
 
     store, _, _ = next(rendezvous("env://"))
@@ -75,11 +84,11 @@ def _meeting_point() -> Any:
     return store
 
 
-def gather(value: T) -> list[T]:
+def gather(value: T, group: Any = None) -> list[T]:
     """Every rank's value, in rank order. Waits for all of them."""
     dist = _process_group()
     if dist is None:
         return [value]
     values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group)
     return values

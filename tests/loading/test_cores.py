@@ -38,6 +38,13 @@ SRUN = {"SLURM_CPUS_ON_NODE": "32", "SLURM_STEP_TASKS_PER_NODE": "2(x2),4", "SLU
         (64, [], SRUN, 8),
         (8, [], SRUN, 8),  # bound to its own cores already
         (64, [], SRUN | {"SLURM_NODEID": "1", "LOCAL_WORLD_SIZE": "4"}, 4),
+        (8, [], SRUN | {"SLURM_LOCALID": "1", "LOCAL_WORLD_SIZE": "4"}, 8),  # a task for each rank
+        (
+            8,
+            [],
+            SRUN | {"SLURM_LOCALID": "1", "LOCAL_WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": ""},
+            2,
+        ),
         (64, [], {"SLURM_CPUS_ON_NODE": "32", "SLURM_TASKS_PER_NODE": "4"}, 32),  # with no srun
     ],
 )
