@@ -43,7 +43,6 @@ _FORMS = {"grouped": (6, 2), "plain": (12, 12)}  # groups of backbone layers, an
 _BACKBONES = ("dinov2", "dinov2_with_registers", "dinov3_vit")
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))  # mean and standard deviation
 _BLACK = 15 / 255  # a lossy codec leaves the padding a little above 0
-_BORDER_WEIGHT = 0.02
 _TEST_CHUNK = 96  # frames that pass through the backbone at once
 
 
@@ -79,6 +78,11 @@ def _normalise(tokens: Tensor) -> Tensor:
     return functional.layer_norm(tokens, tokens.shape[-1:], eps=1e-6)
 
 
+def _mean_over(cells: Tensor, values: Tensor) -> Tensor:
+    """The mean over frames of each frame's mean on its chosen cells."""
+    return ((values * cells).sum((1, 2)) / cells.sum((1, 2)).clamp(min=1)).mean()
+
+
 class _MaskBranch(nn.Module):
     """Finds the person's patches, as channel 1 of an autoencoder with two channels.
 
@@ -90,9 +94,8 @@ class _MaskBranch(nn.Module):
         self.bn_s = nn.BatchNorm1d(channels, affine=False)
         self.down_sampling = nn.Linear(channels, 2)
         self.up_sampling = nn.Linear(2, channels)
-        nn.init.xavier_uniform_(self.up_sampling.weight)
-        # From zero, the border term and not luck decides which channel becomes the person.
-        for weight in (*self.down_sampling.parameters(), self.up_sampling.bias):
+        # From zero, the loss on the border decides which channel becomes the person, and not luck.
+        for weight in self.parameters():
             nn.init.zeros_(weight)
         # None: the file is still to be read. That waits for the first use, so that a checkpoint,
         # which has the weights, opens without the file.
@@ -118,18 +121,16 @@ class _MaskBranch(nn.Module):
         return mask, self._loss(logits.float().softmax(-1), tokens, frames)
 
     def _loss(self, shares: Tensor, tokens: Tensor, frames: Tensor) -> Tensor:
-        """Reconstruct the picture's tokens, and keep the person out of its padding and border."""
-        lit = functional.adaptive_avg_pool2d(frames, tokens.shape[1:3]).amax(1) > _BLACK
-        rows, columns = lit.any(2, keepdim=True), lit.any(1, keepdim=True)
-        picture, border = rows & columns, max(1, rows.shape[1] // 16)
-        from_top, from_bottom = rows.cumsum(1), rows.flip(1).cumsum(1).flip(1)
-        background = ~picture | (torch.minimum(from_top, from_bottom) <= border)
-        errors = (self.up_sampling(shares) - tokens).square().mean(-1)
-        reconstruction, intrusion = (
-            (values * cells).sum((1, 2)) / cells.sum((1, 2)).clamp(min=1)
-            for values, cells in ((errors, picture), (shares[..., 1], background))
+        """Reconstruct the picture's tokens, and keep the person off its border and its padding."""
+        lit = functional.adaptive_avg_pool2d(frames, (tokens.shape[1], tokens.shape[2])) > _BLACK
+        picture = lit.any((1, 3))[:, :, None] & lit.any((1, 2))[:, None]
+        near_outside = functional.max_pool2d(functional.pad(~picture, [1] * 4, value=1) * 1.0, 3, 1)
+        errors, person = (self.up_sampling(shares) - tokens).square().mean(-1), shares[..., 1]
+        return (
+            _mean_over(picture, errors)
+            + 0.02 * _mean_over(picture * near_outside, person)
+            + 0.002 * _mean_over(~picture, person)  # more, and the whole picture becomes the person
         )
-        return (reconstruction + _BORDER_WEIGHT * intrusion).mean()
 
     def _read_file(self) -> None:
         try:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ccgr_data._runtime.devices import upload
 from ccgr_data.catalog import JOINTS
 from ccgr_data.training.augment import Draws
-from ccgr_data.training.devices import send
 from ccgr_data.training.losses import distance_contrastive_loss
 from ccgr_data.training.models.base import BASELINE, GaitModel
 from ccgr_data.training.models.declaration import Output
@@ -41,11 +41,11 @@ def branches(poses: Tensor, lengths: Tensor | None) -> Tensor:
     points, confidence = poses.nan_to_num(0, 0, 0).split([2, 1], 3)
     empty = torch.zeros_like(confidence)
     ends = poses.shape[1] if lengths is None else lengths[:, None]
-    has_motion = send(torch.arange(poses.shape[1])[None] < ends - 2, poses.device)
+    has_motion = upload(torch.arange(poses.shape[1])[None] < ends - 2, poses.device)
     step, two_steps = (
         (points.roll(-ahead, 1) - points).where(has_motion[:, :, None, None], 0) for ahead in (1, 2)
     )
-    bones = points - points[:, :, send(_PARENTS, poses.device)]
+    bones = points - points[:, :, upload(_PARENTS, poses.device)]
     angles = (bones[..., 1:] / (bones.norm(dim=3, keepdim=True) + 1e-4)).clamp(-1, 1).acos()
     joints = [points, confidence, points - points[:, :, :1]]
     motion = [step, empty, confidence, two_steps[..., 1:]]
@@ -53,7 +53,7 @@ def branches(poses: Tensor, lengths: Tensor | None) -> Tensor:
 
 
 def _swap_sides(poses: Tensor) -> Tensor:
-    return poses[:, :, send(_OTHER_SIDE, poses.device)]
+    return poses[:, :, upload(_OTHER_SIDE, poses.device)]
 
 
 class _Branch(nn.Module):

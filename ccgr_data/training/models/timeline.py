@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ccgr_data.training.devices import send
+from ccgr_data._runtime.devices import upload
 
 # cuDNN builds a plan for each new shape. So on a GPU, the number of frames in a stack and the
 # length of a padded clip are rounded up to multiples of these.
@@ -22,7 +22,7 @@ def is_exporting() -> bool:
 
 def take_frames(clips: Tensor, times: Tensor) -> Tensor:
     """Frames `times[i]` of each clip `clips[i]`. `times` is on the CPU."""
-    return clips.take_along_dim(_align(send(times, clips.device), clips.ndim), 1)
+    return clips.take_along_dim(_align(upload(times, clips.device), clips.ndim), 1)
 
 
 class Timeline:
@@ -69,9 +69,9 @@ class Timeline:
             if filler:
                 slots = functional.pad(slots, (0, -len(slots) % STACK_ROUNDING.get(device.type, 1)))
         self._lengths, self._filler = lengths, filler
-        self._slots = send(slots, device)
-        self._padding = send(~real, device)
-        self._rows = send(starts[:, None] + torch.minimum(times, lengths[:, None] - 1), device)
+        self._slots = upload(slots, device)
+        self._padding = upload(~real, device)
+        self._rows = upload(starts[:, None] + torch.minimum(times, lengths[:, None] - 1), device)
 
     def stack(self, clips: Tensor) -> Tensor:
         """Padded clips `(N, C, T, ...)` as a stack of frames `(F, C, ...)`."""
