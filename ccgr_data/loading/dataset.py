@@ -35,7 +35,7 @@ from ccgr_data.loading.streams import (
     Samples,
     sample_steps,
 )
-from ccgr_data.modalities import Modality, modality_name
+from ccgr_data.modalities import Modality, RGBFit, make_fit, modality_name
 from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store.download import download
@@ -67,6 +67,7 @@ class CCGR(Resumable):
         unequal: Literal["refuse", "skip", "resample"] = "refuse",
         crop: bool = False,
         rgb_size: int | tuple[int, int] | None = None,
+        rgb_fit: RGBFit = "stretch",
         transform: Callable[[Sample], Sample] | None = None,
         shuffle: bool = False,
         seed: int = 0,
@@ -83,17 +84,16 @@ class CCGR(Resumable):
         selection = Selection(**{**filters, "split": filters.get("split") or "train"})
         clips = frames if frames is None or isinstance(frames, Frames) else Frames(frames)
         policy = choose("value of unequal", unequal, ("refuse", "skip", "resample"))
-        size, seed = (
-            height_and_width("rgb_size", rgb_size),
-            whole_number("seed", seed, 0, 2**64 - 1),
-        )
+        size = height_and_width("rgb_size", rgb_size)
+        make_fit(size, rgb_fit)  # refuses a wrong one now, and not at the first batch
+        seed = whole_number("seed", seed, 0, 2**64 - 1)
         given = given_rank(rank, world_size)
 
         store = open_store(root, storage_options, cache, cache_size)
         self._subset = subset = Subset(store, modalities, selection, policy == "skip")
         if clips and policy == "refuse":
             subset.refuse_unequal('Pass unequal="skip" or unequal="resample".')
-        decoder = Decoder(subset, clips, crop, size, transform)
+        decoder = Decoder(subset, clips, crop, size, transform, rgb_fit)
         super().__init__(Sampling(decoder, bool(shuffle), seed, given), Passes())
         self._endless_streams = Passes()
 

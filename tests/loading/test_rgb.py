@@ -8,6 +8,8 @@ import pytest
 
 from ccgr_data import CCGR, UsageError
 from ccgr_data.ingest import ingest
+from ccgr_data.interop import SequenceFolder
+from ccgr_data.modalities import MODALITIES, RGB_FITS, Fit
 from ccgr_data.store import Location
 from ccgr_data.verify import verify
 from tests import trees
@@ -60,6 +62,29 @@ def test_rgb_size_strips_the_padding_of_each_frame(store):
     [batch] = CCGR(store, modality="rgb", rgb_size=(16, 8)).batches(2)
     greys = (40 + 10 * np.arange(12))[:, None, None, None]
     np.testing.assert_array_equal(batch["rgb"], np.broadcast_to(greys, (2, 12, 3, 16, 8)))
+
+
+@pytest.mark.parametrize("mode", RGB_FITS)
+def test_rgb_fit_reaches_videos_and_arrays(store, mode):
+    ds = CCGR(store, modality=["rgb"], rgb_size=(24, 16), rgb_fit=mode)
+    [batch] = ds.batches(2)
+    for clip, width in zip(batch["rgb"].numpy(), (32, 30), strict=True):
+        wanted = MODALITIES["rgb"].resize(person_on_black()[..., :width], Fit(24, 16, mode))
+        assert np.abs(clip.astype(int) - wanted).mean() < 2
+    assert ds.frame_shapes() == {"rgb": {(3, 24, 16): (2, VIDEO_KEY)}}
+
+
+def test_frame_shapes_are_those_that_are_loaded(store):
+    assert CCGR(store, modality=["rgb", "ratios"]).frame_shapes() == {
+        "rgb": {(3, 48, 32): (1, VIDEO_KEY), (3, 48, 30): (1, PICKLE_KEY)},
+        "ratios": {(2,): (2, VIDEO_KEY)},
+    }
+
+
+def test_a_folder_gives_a_video_as_a_store_does(store, tmp_path):
+    options = {"modality": "rgb", "rgb_size": (24, 16), "rgb_fit": "frame"}
+    folder = SequenceFolder(tmp_path / "tree", files="*.avi", **options)
+    np.testing.assert_array_equal(folder[0]["rgb"], CCGR(store, **options)[VIDEO_KEY]["rgb"])
 
 
 def test_frames_of_different_sizes_cannot_share_a_batch(store):
