@@ -7,17 +7,11 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
+from ccgr_data._runtime.devices import upload
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.buffers import Memory
 from ccgr_data.loading.collate import Batch
 from ccgr_data.modalities import MODALITIES, Modality
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Move a tensor to a device. For a GPU it is pinned first, so the CPU need not wait."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
 
 
 def scale_images(images: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -20,7 +20,6 @@ class RGB(Images):
         return len(frame) == 3 and frame[0] == 3 and dtype == np.uint8
 
     def resize(self, clip: Array, fit: Fit) -> Array:
-        fit = Fit(*fit)
         if fit.mode == "frame" and clip.shape[2:] == fit[:2]:
             return clip
         resized = np.empty((len(clip), 3, *fit[:2]), np.uint8)

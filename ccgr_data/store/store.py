@@ -156,7 +156,7 @@ class Store:
         with self.naming(modality, code):
             if declared.may_be_video and is_video(member):
                 numbers = range(frames) if picks is None else picks.tolist()
-                return decode_video(member, numbers, fit, out=out, ratios=ratios)
+                return decode_video(member, numbers, fit, frames=frames, out=out, ratios=ratios)
             array = decode_array(declared, member, self.codec(modality))
             if len(array) != frames:
                 raise DataError(f"has {len(array)} frames where the index says {frames}")
