@@ -1,34 +1,60 @@
 """Checking a whole store. `python -m ccgr_data.verify` is `ccgr verify`."""
 
+import hashlib
+import json
+import mmap
 import multiprocessing
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from ccgr_data import catalog
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.threads import read_ahead
-from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES
+from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES, format_key
 from ccgr_data.catalog.names import Record
 from ccgr_data.errors import DataError
-from ccgr_data.modalities import COMPANIONS
+from ccgr_data.modalities import COMPANIONS, Modality
 from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store import Store
-from ccgr_data.store.audit import Audit, Fault, audit_shard, prepare_worker
+from ccgr_data.store.format.codecs import Codec
+from ccgr_data.store.format.codecs.lz4_blocks import check_table
 from ccgr_data.store.format.frame_shapes import format_shape
 from ccgr_data.store.format.index import Rows, rows_of
-from ccgr_data.store.format.manifest import Contents, Gap
-from ccgr_data.store.io.location import ForbiddenError
+from ccgr_data.store.format.manifest import Contents, Gap, Shard
+from ccgr_data.store.format.members import (
+    decode_array,
+    field_name,
+    is_video,
+)
+from ccgr_data.store.format.shards import describe
+from ccgr_data.store.format.video import count_frames, video_frame_shape
+from ccgr_data.store.io.location import ForbiddenError, Location
 
 _CAN_FORK = sys.platform == "linux"  # Windows has no fork, and on macOS it is unsafe
+
+
+@dataclass(frozen=True)
+class Fault:
+    file: str
+    key: str | None
+    cause: str
+
+
+class _ShardResult(NamedTuple):
+    faults: list[Fault]
+    with_nan: int
+    frame_shapes: Counter[Shape]
 
 
 class Coverage(Record):
@@ -88,9 +114,9 @@ def verify(
             continue
         if modality not in COMPANIONS:
             indexes[modality] = rows
-        audits = list(_audit(store, modality, rows, sizes))
-        faults += [fault for audit in audits for fault in audit.faults]
-        coverage[modality] = _with_details(coverage[modality], rows, audits)
+        results = list(_check_shards(store, modality, rows, sizes))
+        faults += [fault for result in results for fault in result.faults]
+        coverage[modality] = _with_details(coverage[modality], rows, results)
     return Verification(
         root=str(store.location),
         synthetic=store.synthetic,
@@ -123,20 +149,22 @@ def _sizes(store: Store, modality: str) -> dict[str, int]:
     return {name: found for name, found in zip(names, sizes, strict=True) if found is not None}
 
 
-def _audit(store: Store, modality: str, rows: Rows, sizes: dict[str, int]) -> Iterator[Audit]:
+def _check_shards(
+    store: Store, modality: str, rows: Rows, sizes: dict[str, int]
+) -> Iterator[_ShardResult]:
     shards = [shard for shard in store.contents(modality).shards if sizes.get(shard.path)]
     own_rows = [rows_of(rows, shard.subject) for shard in shards]
     with ExitStack() as stack:
         pool = _pool()
         stack.callback(pool.shutdown, cancel_futures=True)
         check = partial(
-            audit_shard, store.location, store.modalities[modality], store.codec(modality)
+            _check_shard, store.location, store.modalities[modality], store.codec(modality)
         )
-        audits = pool.map(check, shards, own_rows)  # forks before the bar's thread starts
+        results = pool.map(check, shards, own_rows)  # forks before the bar's thread starts
         advance = stack.enter_context(progress(f"Checking {modality}", sum(s.size for s in shards)))
-        for shard, audit in zip(shards, audits, strict=True):
+        for shard, result in zip(shards, results, strict=True):
             advance(shard.size)
-            yield audit
+            yield result
 
 
 def _pool() -> Executor:
@@ -145,8 +173,106 @@ def _pool() -> Executor:
     A process that is started in any other way would run the user's script again.
     """
     if _CAN_FORK:
-        return ProcessPoolExecutor(cores(), multiprocessing.get_context("fork"), prepare_worker)
+        return ProcessPoolExecutor(cores(), multiprocessing.get_context("fork"), _prepare_worker)
     return ThreadPoolExecutor(cores())
+
+
+def _prepare_worker() -> None:
+    """webdataset imports torch if it can. That takes seconds, and its reader does not need it."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def _check_shard(
+    location: Location, modality: Modality, codec: Codec, shard: Shard, rows: Rows
+) -> _ShardResult:
+    """Decode every member that the index names, and see that the tar holds those and no others."""
+    faults: list[tuple[str | None, str]] = []
+    with_nan, shapes = 0, Counter[Shape]()
+    try:
+        with _mapped(location, shard) as data:
+            if hashlib.sha256(data).hexdigest() != shard.sha256:
+                faults.append((None, "does not match its SHA-256 in the manifest"))
+            # What webdataset should find: where each member is, and what its .json says.
+            expected = {}
+            for code, offset, size, frames, checksum, content, _ in rows.tolist():
+                key = format_key(code)
+                try:
+                    shape, has_nan = _check_member(
+                        modality, codec, data[offset : offset + size], frames, checksum, content
+                    )
+                    with_nan += has_nan
+                    shapes[shape] += 1
+                    expected[key] = (slice(offset, offset + size), describe(code, frames))
+                except DataError as error:
+                    faults.append((key, str(error)))
+            damaged = {key for key, _ in faults if key}
+            faults += [
+                f
+                for f in _read_as_webdataset(modality.name, codec, data, expected)
+                if f[0] not in damaged
+            ]
+    except DataError as error:
+        faults.append((None, str(error)))
+    return _ShardResult([Fault(shard.path, key, cause) for key, cause in faults], with_nan, shapes)
+
+
+def _check_member(
+    modality: Modality, codec: Codec, member: bytes, frames: int, checksum: int, content: int
+) -> tuple[Shape, bool]:
+    """Returns the shape of its frames, and whether it holds a NaN."""
+    if crc32(member) != checksum:
+        raise DataError(
+            "does not match its checksum" if member else "lies past the end of the file"
+        )
+    video = modality.may_be_video and is_video(member)
+    array = None if video else decode_array(modality, member, codec)
+    if (found := count_frames(member) if array is None else len(array)) != frames:
+        raise DataError(f"has {found} frames where the index says {frames}")
+    # The array is a view of the whole .npy, so it need not be decompressed again.
+    if content and crc32(member if array is None else array.base) != content:
+        raise DataError("does not match its content checksum")
+    if array is None:
+        return video_frame_shape(member), False
+    check_table(member, frames, array[0].nbytes)
+    return array.shape[1:], array.dtype.kind in "fc" and bool(np.isnan(array).any())
+
+
+def _read_as_webdataset(
+    modality: str,
+    codec: Codec,
+    data: mmap.mmap,
+    expected: dict[str, tuple[slice, dict[str, int | str]]],
+) -> Iterator[tuple[str | None, str]]:
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    try:
+        for sample in group_by_keys(tar_file_expander([{"url": "shard", "stream": data}])):
+            key = sample.pop("__key__")
+            if key not in expected:
+                yield key, "is in the tar but not in the index"
+                continue
+            place, about = expected.pop(key)
+            member = data[place]
+            wanted = {
+                "json": json.dumps(about).encode(),
+                field_name(modality, member, codec): member,
+            }
+            if {name: value for name, value in sample.items() if name[:2] != "__"} != wanted:
+                yield key, "differs between the tar and the index"
+    except Exception as error:  # tarfile and webdataset raise many kinds
+        yield None, f"cannot be read by webdataset: {type(error).__name__}"
+    # tarfile takes a bad header for the end of the archive, so it shows as missing keys.
+    yield from ((key, "is in the index, but webdataset does not find it") for key in expected)
+
+
+@contextmanager
+def _mapped(location: Location, shard: Shard) -> Iterator[mmap.mmap]:
+    """The shard as a memory map, since a shard of videos may be gigabytes long."""
+    with location.local_copy(shard.path) as path, ExitStack() as stack:
+        with location.reaching(shard.path):
+            file = stack.enter_context(path.open("rb"))
+            data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        yield data
 
 
 def _coverage(contents: Contents) -> Coverage:
@@ -161,13 +287,13 @@ def _coverage(contents: Contents) -> Coverage:
     )
 
 
-def _with_details(coverage: Coverage, rows: Rows, audits: list[Audit]) -> Coverage:
+def _with_details(coverage: Coverage, rows: Rows, results: list[_ShardResult]) -> Coverage:
     shapes = Counter[Shape]()
-    for audit in audits:
-        shapes.update(audit.frame_shapes)
+    for result in results:
+        shapes.update(result.frame_shapes)
     details = {
         "one_frame": int(np.count_nonzero(rows["frames"] == 1)),
-        "with_nan": sum(audit.with_nan for audit in audits),
+        "with_nan": sum(result.with_nan for result in results),
         "frame_sizes": {format_shape(shape): count for shape, count in shapes.most_common()},
     }
     return coverage.model_copy(update=details)

@@ -48,6 +48,8 @@ def read_partition(path: AnyPath) -> Partition:
                 raise ValueError(f'{name} must list names in quotes, like ["075"], to keep zeros.')
     except OSError as error:
         raise UsageError(f"Cannot read the partition file {path}: {error.strerror}.") from None
+    except json.JSONDecodeError as error:
+        raise DataError(f"The partition file {path} is not valid JSON. {error}.") from None
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not a partition file: {error}") from None
     return Partition(*({entry.strip() for entry in entries} for entries in lists.values()))

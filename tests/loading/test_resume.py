@@ -158,3 +158,13 @@ def test_a_state_follows_the_data_and_not_its_place(root, tmp_path):
     ingest([tmp_path / "tree"], Location(tmp_path / "moved"), replace=True)
     with pytest.raises(UsageError, match=r"data: .* digest"):
         CCGR(tmp_path / "moved").load_state_dict(state)
+
+
+def test_a_state_holds_on_the_same_data_under_another_codec(tmp_path):
+    tree = trees.write_tree(tmp_path / "tree", trees.KEYS[:4], ["silhouette"])
+    for codec in ("lz4", "zstd"):
+        ingest([tree], Location(tmp_path / codec), codec=codec)
+    first, resumed = (CCGR(tmp_path / c, frames=2).identity_batches(1, 3) for c in ("lz4", "zstd"))
+    take(first, 2)
+    resumed.load_state_dict(first.state_dict())
+    assert take(resumed, 2) == take(first, 2)
