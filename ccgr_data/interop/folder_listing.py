@@ -10,7 +10,13 @@ from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.progress import progress, stderr
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.source.archives import Source
-from ccgr_data.interop.walk_files import BadFileError, candidates, describe_candidates, is_picture
+from ccgr_data.interop.walk_files import (
+    BadFileError,
+    Candidates,
+    candidates,
+    describe_candidates,
+    is_picture,
+)
 from ccgr_data.modalities import Modality
 from ccgr_data.store.format.limits import MAX_METADATA_BYTES
 
@@ -60,6 +66,8 @@ def list_walks(
 ) -> Listing:
     names, faults = _names_by_folder(path, partition.train - partition.test if partition else set())
     walks = {p: found for p, own in names.items() if (found := candidates(own, pattern, modality))}
+    if not pattern:
+        walks = _without_lone_pictures(walks)
     # The subjects' folders are where most walks have them, which may be below `path`.
     tops = Counter(parts[:-3] for parts in walks if len(parts) >= 3)
     if not tops:
@@ -71,11 +79,10 @@ def list_walks(
     top = max(tops, key=lambda top: (tops[top], len(top)))
     chosen, used = [], 0
     for parts, found in sorted(walks.items()):
-        is_stray = len(found[0]) == 1 and is_picture(found[0][0])
         if len(parts) >= 3 and parts[:-3] == top:
             chosen.append(parts)
             used += len(found[0])
-        elif not is_stray and parts != top[: len(parts)]:
+        elif not _is_one_picture(found) and parts != top[: len(parts)]:
             cause = f"is not a <subject>/<condition>/<view>/ folder of {path.joinpath(*top)}"
             faults.append(BadFileError(path.joinpath(*parts), cause))
     if partition:
@@ -103,6 +110,25 @@ def _names_by_folder(
             else:
                 names[tuple(parts)].append(name)
     return names, faults
+
+
+def _without_lone_pictures(walks: dict[Parts, Candidates]) -> dict[Parts, Candidates]:
+    """A single picture is a walk only if it is numbered, and most walks are pictures too."""
+    numbered = sum(map(_has_frame_numbers, walks.values()))
+    are_pictures = numbered > sum(not is_picture(found[0][0]) for found in walks.values())
+    return {
+        parts: found
+        for parts, found in walks.items()
+        if not _is_one_picture(found) or (are_pictures and _has_frame_numbers(found))
+    }
+
+
+def _is_one_picture(found: Candidates) -> bool:
+    return len(found[0]) == 1 and is_picture(found[0][0])
+
+
+def _has_frame_numbers(found: Candidates) -> bool:
+    return is_picture(found[0][0]) and any(map(str.isdigit, found[0][0]))
 
 
 def _check_test_set(test: Set[str], present: Set[str], path: Path) -> None:

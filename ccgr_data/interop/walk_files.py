@@ -24,6 +24,9 @@ _PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP")
 _NUMBER = re.compile("([0-9]+)")
 _MOST_LISTED = 20
 
+#: The names of the files of each walk that a folder might hold.
+Candidates = list[list[str]]
+
 
 class BadFileError(DataError):
     """A file or folder that gives no walk."""
@@ -59,7 +62,7 @@ def is_picture(name: str) -> bool:
     return name.lower().endswith(_PICTURES)
 
 
-def candidates(names: Iterable[str], pattern: str | None, modality: Modality) -> list[list[str]]:
+def candidates(names: Iterable[str], pattern: str | None, modality: Modality) -> Candidates:
     """The lists of a folder's files that could each be its walk.
 
     A pickle, an .npy file or a video is one. So are pictures whose names differ only in their
@@ -80,7 +83,7 @@ def candidates(names: Iterable[str], pattern: str | None, modality: Modality) ->
     return sorted(sorted(files, key=natural_order) for files in found)
 
 
-def describe_candidates(folder: Path, found: Sequence[Sequence[str]]) -> str:
+def describe_candidates(folder: Path, found: Candidates) -> str:
     lines = [
         f"\n    {files[0]}" + f" and {len(files) - 1:,} more pictures" * (len(files) > 1)
         for files in found[:_MOST_LISTED]

@@ -15,8 +15,14 @@ from ccgr_data._runtime.files import user_path
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.source.convert import checked_array
 from ccgr_data.ingest.source.unpickle import load_array
-from ccgr_data.interop import walk_files
-from ccgr_data.interop.walk_files import blaming
+from ccgr_data.interop.walk_files import (
+    blaming,
+    candidates,
+    describe_candidates,
+    is_picture,
+    read_file,
+    read_pictures,
+)
 from ccgr_data.loading import transforms
 from ccgr_data.loading.arguments import height_and_width
 from ccgr_data.modalities import MODALITIES, Fit, Modality, make_fit, modality_name
@@ -99,19 +105,19 @@ class Preparation:
     def from_folder(self, folder: Path, pattern: str | None) -> Tensor:
         with blaming(folder):
             names = (entry.name for entry in os.scandir(folder) if not entry.is_dir())
-            found = walk_files.candidates(names, pattern, self.modality)
+            found = candidates(names, pattern, self.modality)
             if not found:
                 raise DataError(f"has no {pattern or 'pictures, pickle or .npy file'}")
         if len(found) > 1:
-            raise UsageError(walk_files.describe_candidates(folder, found))
+            raise UsageError(describe_candidates(folder, found))
         return self.from_files(folder, found[0])
 
     def from_files(self, folder: Path, names: Sequence[str]) -> Tensor:
-        if walk_files.is_picture(names[0]):
+        if is_picture(names[0]):
             with blaming(folder):
-                return self.from_frames(walk_files.read_pictures(folder, names, self.modality))
+                return self.from_frames(read_pictures(folder, names, self.modality))
         with blaming(folder / names[0]):
-            data = walk_files.read_file(folder / names[0])
+            data = read_file(folder / names[0])
             if self.modality.may_be_video and names[0].lower().endswith(".avi"):
                 count = count_frames(data)
                 return torch.from_numpy(decode_video(data, range(count), self.fit, frames=count))
@@ -142,7 +148,9 @@ class Preparation:
     def _masks(self, frames: Array | list[Array]) -> Tensor:
         masks = self._on_one_scale(frames)
         height, width = self.frame_size
-        is_raw = any(mask.shape[0] != height or mask.shape[1] > height for mask in masks)
+        is_raw = any(
+            mask.shape[0] != height or mask.shape[1] > max(height, width) for mask in masks
+        )
         if self.align or (self.align is None and (is_raw or isinstance(masks, list))):
             has_classes = isinstance(self.modality, Parsing)
             masses = (255 * np.count_nonzero(m) if has_classes else m.sum() for m in masks)

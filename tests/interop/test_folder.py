@@ -78,9 +78,10 @@ def test_strays_and_a_root_too_high_change_nothing(tree, levels):
             put(place / name, b"junk")
     put(tree / "labels.pkl", [1])
     (tree / "075/cl-01/000").mkdir(parents=True)
+    put(tree / "075/cl-01/018/IMG_0042.jpg", b"junk")
     folder = SequenceFolder([tree, *tree.parents][levels])
     assert [sample["key"] for sample in folder.samples()] == KEYS
-    assert folder.ignored == len(strays) * len(places) + 1
+    assert folder.ignored == len(strays) * len(places) + 2
 
 
 def test_walks_out_of_place_are_named(tree, tmp_path):
@@ -187,6 +188,9 @@ def test_pictures_are_aligned_in_natural_order(tmp_path, name, mode):
     masks = raw_masks()
     put_pictures(tmp_path / "a/b/c", masks, name, mode)
     put(tmp_path / "a/b/c/preview.png", b"stray")
+    put(tmp_path / "a/b/empty/preview.png", b"stray")
+    put_pictures(tmp_path / "a/b/short", masks[:1], name, mode)
+    assert SequenceFolder(tmp_path).keys == ["a/b/c", "a/b/short"]
     assert torch.equal(SequenceFolder(tmp_path)[0]["silhouette"], transforms.align(masks))
 
 
