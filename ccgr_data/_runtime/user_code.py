@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccgr_data._runtime.user_imports import load
+from ccgr_data._runtime.user_imports import load, module_of, text_of
 
 __all__ = ["Code", "describe", "digest_of", "load", "tensor_digest"]
 
@@ -143,18 +143,19 @@ class _Walk:
         if place is None:
             return given.__qualname__, self.value(getattr(given, "__wrapped__", None))
         bound = self.value((tuple(cells), given.__defaults__, given.__kwdefaults__))
-        nodes = _nodes_of(given.__code__)
+        code = given.__code__
         if place == "module":  # a lambda has no name to tell it from the module's others
-            return given.__qualname__, bound, _plain(nodes) if "<" in given.__name__ else None
+            text = text_of(given.__globals__["__name__"], Path(given.__globals__["__file__"]))
+            return given.__qualname__, bound, "<" in given.__name__ and _plain(_nodes(code, text))
+        cell = "".join(linecache.getlines(code.co_filename)).encode()
+        nodes = _nodes(code, cell)
         for node in nodes:
             self._imports(node, None, Path(sys.path[0]))
-        if not self.script and (lines := linecache.getlines(given.__code__.co_filename)):
-            cell = "".join(lines).encode()
-            if cell not in (earlier := self.sources.get("notebook.py", b"")):
-                self.sources["notebook.py"] = earlier + cell + b"\n\n"
-        names = sorted(set(_global_names(given.__code__)) & given.__globals__.keys() - {"__name__"})
+        if not self.script and cell not in (earlier := self.sources.get("notebook.py", b"")):
+            self.sources["notebook.py"] = earlier + cell + b"\n\n"
+        names = sorted(set(_global_names(code)) & given.__globals__.keys() - {"__name__"})
         used = self.value(tuple(given.__globals__[name] for name in names))
-        return _plain(nodes) or _bytecode(given.__code__), bound, used
+        return _plain(nodes) or _bytecode(code), bound, used
 
     def _module(self, names: Mapping[str, Any]) -> str | None:
         """Where code with these globals is: in a "module" of the user's, a "script", or neither."""
@@ -162,7 +163,7 @@ class _Walk:
         if name in ("__main__", "__mp_main__", "builtins") and "__builtins__" in names:
             self.in_script = True
             if file and _is_users(path := Path(file)):
-                self.sources[path.name] = path.read_bytes()
+                self.sources[path.name] = "".join(linecache.getlines(file)).encode()
                 self.script[path.name] = _parse(self.sources[path.name])[1]
             return "script"
         if not (file and _is_users(Path(file))):
@@ -174,7 +175,7 @@ class _Walk:
         is_package = path.name == "__init__.py"
         root = path.parents[name.count(".") + is_package]
         if (relative := path.relative_to(root).as_posix()) not in self.modules:
-            self.sources[relative] = path.read_bytes()
+            self.sources[relative] = text_of(name, path)
             tree, self.modules[relative] = _parse(self.sources[relative])
             self._import(name, root)  # the packages around it
             self._imports(tree, name if is_package else name.rpartition(".")[0], root)
@@ -225,7 +226,7 @@ def _globals_of(kind: type) -> Mapping[str, Any]:
     if kind.__module__ == "builtins":  # also what a class made by `exec` says
         methods = (member for member in vars(kind).values() if isinstance(member, FunctionType))
         return next((method.__globals__ for method in methods), {"__name__": ""})
-    return getattr(sys.modules.get(kind.__module__), "__dict__", {"__name__": ""})
+    return getattr(module_of(kind), "__dict__", {"__name__": ""})
 
 
 def _array_digest(array: Any) -> object:
@@ -233,7 +234,7 @@ def _array_digest(array: Any) -> object:
 
 
 @lru_cache(maxsize=256)
-def _parse(text: bytes | str) -> tuple[ast.Module, str]:
+def _parse(text: bytes) -> tuple[ast.Module, str]:
     try:
         tree = ast.parse(text)
     except SyntaxError:  # a file that is imported on a path that never runs, or a cell with magics
@@ -261,10 +262,9 @@ def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def _nodes_of(code: CodeType) -> list[ast.AST]:
+def _nodes(code: CodeType, text: bytes) -> list[ast.AST]:
     """The functions that start on the code's first line. Code from `python -c` has none."""
-    linecache.checkcache(code.co_filename)
-    tree, _ = _parse("".join(linecache.getlines(code.co_filename)))
+    tree, _ = _parse(text)
     return [
         node
         for node in ast.walk(tree)

@@ -10,12 +10,17 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ccgr_data._runtime.files import user_path
 from ccgr_data.errors import UsageError
 
-#: The file and text of each module that `load` has imported from a user's folder, by name.
-_imported: dict[str, tuple[Path, bytes]] = {}
+#: The file of each module that `load` has imported from a user's folder, by name.
+_imported: dict[str, Path] = {}
+#: Each imported file's text when it was first seen, with the spec of that import.
+_texts: dict[Path, tuple[object, bytes]] = {}
+#: The module of each class that `load` has seen, since a later one may take that module's name.
+_modules: "WeakKeyDictionary[type, ModuleType]" = WeakKeyDictionary()
 
 
 def load(reference: str) -> Any:
@@ -29,7 +34,25 @@ def load(reference: str) -> Any:
     module = _import_file(place) if place.endswith(".py") else _import_name(place)
     if not hasattr(module, name):
         raise UsageError(f"{place} defines no {name!r}.")
-    return getattr(module, name)
+    for kind in getattr(found := getattr(module, name), "__mro__", ()):
+        if own := module_of(kind):
+            _modules[kind] = own
+    return found
+
+
+def module_of(kind: type) -> ModuleType | None:
+    return _modules.get(kind) or sys.modules.get(kind.__module__)
+
+
+def text_of(name: str, path: Path) -> bytes:
+    """A module's source as it was imported. Edits made since then are not the code that runs."""
+    path = path.resolve()
+    if _file_of(name) != path or "IPython.extensions.autoreload" in sys.modules:
+        return path.read_bytes()
+    spec = sys.modules[name].__spec__  # a reload makes a new one
+    if path not in _texts or _texts[path][0] is not spec:
+        _texts[path] = (spec, path.read_bytes())
+    return _texts[path][1]
 
 
 def _import_name(name: str) -> ModuleType:
@@ -101,18 +124,19 @@ def _first_on_path(root: Path) -> Iterator[None]:
         sys.dont_write_bytecode = setting
         for name in sys.modules.keys() - before - shadowed.keys():
             if (path := _file_of(name)) and _is_in(name, path, root):
-                _imported[name] = (path, path.read_bytes())
+                _imported[name] = path
+                text_of(name, path)
             elif path is None and (root / name).is_dir():  # a package with no __init__.py
-                _imported[name] = (root / name, b"")
+                _imported[name] = root / name
         sys.modules.update(shadowed)
 
 
 def _is_outdated(name: str, root: Path) -> bool:
     """Whether a module has been edited since it was imported, or is from another folder."""
-    path, text = _imported[name]
+    path = _imported[name]
     if not (path.exists() and _is_in(name, path, root)):
         return True
-    return path.is_file() and path.read_bytes() != text
+    return path.is_file() and path.read_bytes() != text_of(name, path)
 
 
 def _is_from_elsewhere(name: str, root: Path) -> bool:

@@ -21,8 +21,10 @@ _QUICK: dict[str, Any] = {
 
 
 def command(
-    out: Annotated[Path, typer.Option(help="For the run and the picture.")] = Path("ccgr-demo"),
-    steps: Annotated[int, typer.Option(min=1, help="Of training.")] = 600,
+    out: Annotated[Path, typer.Option(help="The folder for the run and the picture.")] = Path(
+        "ccgr-demo"
+    ),
+    steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 600,
 ) -> None:
     """Ingest, verify, stream, train and score synthetic walkers. It needs no data and no GPU."""
     from ccgr_data.cli import show, verify
@@ -84,7 +86,7 @@ def _train_and_score(out: Path, steps: int) -> None:
         raise typer.Exit(1)  # `train` has said why
 
     # The same seed gives the weights that the run started from.
-    model = Trainer(recipe, len(CCGR(DEMO).subjects), "cpu").model
+    model = Trainer(recipe, CCGR(DEMO, modality="parsing"), "cpu").model
     test_set, file = CCGR(DEMO, modality="parsing", split="test"), out / "untrained/embeddings.npz"
     embed_model(model, test_set, file, trained_on=())
     untrained = load_embeddings(file).evaluate()

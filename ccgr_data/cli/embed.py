@@ -14,15 +14,44 @@ from ccgr_data.cli.options import (
     with_filters,
 )
 
+_PANEL = "Another dataset"
+
 
 @with_filters
 def command(
     run: RunArgument,
     *,
     out: Annotated[Path, typer.Option(help="The .npz file to write.", show_default=False)],
-    root: Annotated[str | None, typer.Option(help="Default: the root that the run used.")] = None,
+    root: Annotated[
+        str | None, typer.Option(help="The store to embed. Default: the one that the run used.")
+    ] = None,
     model: OwnModelOption = None,
-    modality: Annotated[str | None, typer.Option(help="Default: what it trained on.")] = None,
+    model_arg: Annotated[
+        list[str] | None,
+        typer.Option(help="Replace an argument of the model's constructor, as backbone=FOLDER."),
+    ] = None,
+    modality: Annotated[
+        str | None, typer.Option(help="The model's input. Default: what it trained on.")
+    ] = None,
+    code_changed: Annotated[
+        bool, typer.Option("--code-changed", help="Embed although your code has changed.")
+    ] = False,
+    folder: Annotated[
+        Path | None,
+        typer.Option(help="Embed a folder of SUBJECT/CONDITION/VIEW/.", rich_help_panel=_PANEL),
+    ] = None,
+    partition: Annotated[
+        Path | None,
+        typer.Option(help="A JSON file whose TEST_SET lists the subjects.", rich_help_panel=_PANEL),
+    ] = None,
+    files: Annotated[
+        str | None,
+        typer.Option(help="Which files to read, such as '*-sils.pkl'.", rich_help_panel=_PANEL),
+    ] = None,
+    skip_bad: Annotated[
+        bool,
+        typer.Option("--skip-bad", help="Leave out damaged sequences.", rich_help_panel=_PANEL),
+    ] = False,
     device: DeviceOption = None,
     precision: PrecisionOption = None,
     threads: ThreadsOption = None,
@@ -32,11 +61,26 @@ def command(
 
     Filters narrow the test set. Under torchrun, the ranks share the work.
     """
+    from ccgr_data.cli.training_options import model_arguments
+    from ccgr_data.errors import UsageError
+    from ccgr_data.interop import SequenceFolder
     from ccgr_data.training import Settings, embed
-    from ccgr_data.training.distributed import say
+    from ccgr_data.training.distributed import print_on_rank0
 
-    settings = Settings(device=device, precision=precision, threads=threads)
+    if folder and root:
+        raise UsageError("Give a store as --root or a folder as --folder, and not both.")
+    if not folder and (partition or files or skip_bad):
+        raise UsageError("--partition, --files and --skip-bad need --folder.")
+    options: dict[str, Any] = {"partition": partition, "files": files, "skip_bad": skip_bad}
     count = embed(
-        run, out, root, model=model, modality=modality, filters=filters, settings=settings
+        run,
+        out,
+        SequenceFolder(folder, **options) if folder else root,
+        model=model,
+        model_args=model_arguments(model_arg),
+        modality=modality,
+        filters=filters,
+        code_changed=code_changed,
+        settings=Settings(device=device, precision=precision, threads=threads),
     )
-    say(f"Wrote {count:,} embeddings to {out}. Score them with `ccgr evaluate`.")
+    print_on_rank0(f"Wrote {count:,} embeddings to {out}. Score them with `ccgr evaluate`.")

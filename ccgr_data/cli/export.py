@@ -15,7 +15,7 @@ def command(
 ) -> None:
     """Write a run's model as a checkpoint that OpenGait loads."""
     from ccgr_data.training import export
-    from ccgr_data.training.distributed import say
+    from ccgr_data.training.distributed import print_on_rank0
 
     export(run, out, model)
-    say(f"Wrote {out}. It has the weights and the step, and no state of the optimiser.")
+    print_on_rank0(f"Wrote {out}. It has the weights and the step, and no optimizer state.")

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from ccgr_data._runtime.user_imports import load
 from ccgr_data.cli.options import (
     Command,
     DeviceOption,
@@ -20,7 +21,8 @@ from ccgr_data.cli.options import (
 )
 from ccgr_data.errors import UsageError
 from ccgr_data.training import Recipe, Settings
-from ccgr_data.training.models import MODELS
+from ccgr_data.training.models.registry import BUILT_IN
+from ccgr_data.training.recipe import ALIASES
 
 _PANEL = "Recipe (the defaults are the paper's)"
 _FIELDS = {name: field for name, field in Recipe.model_fields.items() if field.description}
@@ -43,32 +45,51 @@ def _in_recipe(text: str, *flags: str) -> Any:
 
 def _read(
     *,
-    like: Annotated[str | None, _in_recipe(f"Follow that of: {', '.join(MODELS)}.")] = None,
-    mini: Annotated[bool | None, _in_recipe("Default: as the store is.", "--mini/--full")] = None,
-    model_arg: Annotated[list[str] | None, _in_recipe("For the model's class, as size=6.")] = None,
+    like: Annotated[
+        str | None, _in_recipe(f"Borrow the recipe of one of: {', '.join(BUILT_IN)}.")
+    ] = None,
+    mini: Annotated[
+        bool | None,
+        _in_recipe("Mini's recipe or the full set's. Default: as the store is.", "--mini/--full"),
+    ] = None,
+    model_arg: Annotated[
+        list[str] | None, _in_recipe("An argument for the model's constructor, as size=6.")
+    ] = None,
     validate: Annotated[
         int,
         typer.Option(help="Hold out this many training subjects, and keep the best checkpoint."),
     ] = 0,
     init: Annotated[Path | None, typer.Option(help="Start from this run or checkpoint.")] = None,
+    sampler: Annotated[
+        str | None, typer.Option(help="Your own batch sampler, as mine.py:sampler.")
+    ] = None,
+    code_changed: Annotated[
+        bool, typer.Option("--code-changed", help="Resume although your code has changed.")
+    ] = False,
     device: DeviceOption = None,
     precision: PrecisionOption = None,
     compiled: Annotated[
-        bool, typer.Option("--compile", help="Use torch.compile, where it works.")
+        bool, typer.Option("--compile", help="Compile the model with torch.compile.")
     ] = False,
     threads: ThreadsOption = None,
     log_every: Annotated[int, typer.Option(help="Steps between log lines.")] = Settings.log_every,
-    save_every: Annotated[int, typer.Option(help="Steps between saves.")] = Settings.save_every,
-    keep_every: Annotated[int | None, typer.Option(help="Steps between kept checkpoints.")] = None,
-    validate_every: Annotated[
-        int | None, typer.Option(help="Default: as often as 2% of the time allows.")
+    save_every: Annotated[
+        int, typer.Option(help="Steps between checkpoints.")
+    ] = Settings.save_every,
+    keep_every: Annotated[
+        int | None, typer.Option(help="Steps between checkpoints that are kept for good.")
     ] = None,
-    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Log for it too.")] = False,
+    validate_every: Annotated[
+        int | None, typer.Option(help="Steps between validations. Default: a twentieth of the run.")
+    ] = None,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write the log for TensorBoard.")
+    ] = False,
     score: Annotated[bool, typer.Option(help="End by embedding and scoring the test set.")] = True,
     **fields: object,
 ) -> TrainingOptions:
     changes = {name: _value(name, given) for name, given in fields.items()}
-    changes |= {"like": like, "mini": mini, "model_args": dict(map(_argument, model_arg or ()))}
+    changes |= {"like": like, "mini": mini, "model_args": model_arguments(model_arg) or None}
     settings = Settings(
         device=device,
         precision=precision,
@@ -81,7 +102,8 @@ def _read(
         tensorboard=tensorboard,
         score=score,
     )
-    return TrainingOptions(changes, {"validate": validate, "init": init, "settings": settings})
+    run = {"validate": validate, "init": init, "code_changed": code_changed, "settings": settings}
+    return TrainingOptions(changes, run | {"sampler": sampler and load(sampler)})
 
 
 def _typed(name: str) -> dict[str, str]:
@@ -92,6 +114,8 @@ def _recipe_options() -> Iterator[inspect.Parameter]:
     for name, field in _FIELDS.items():
         typed, text = _typed(name), str(field.description)
         flags = [f"--{name}/--{typed['opposite']}"] if "opposite" in typed else []
+        for alias in (alias for alias, field_name in ALIASES.items() if field_name == name):
+            flags = [f"--{name}", f"--{alias.replace('_', '-')}"]
         text += f" Such as {typed['example']}." if "example" in typed else ""
         kind = str if isinstance(field.default, tuple) else type(field.default)
         yield option(name, kind | None, _in_recipe(text, *flags))
@@ -106,6 +130,10 @@ def _value(name: str, given: object) -> object:
         flag = name.replace("_", "-")
         raise UsageError(f"--{flag} is written like {typed['example']}; got {given!r}.")
     return [int(number) for number in re.findall(r"\d+", given)]
+
+
+def model_arguments(texts: list[str] | None) -> dict[str, object]:
+    return dict(map(_argument, texts or ()))
 
 
 def _argument(text: str) -> tuple[str, object]:

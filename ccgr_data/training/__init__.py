@@ -6,13 +6,13 @@ model = load_model("runs/mine", Mine)
 
 from ccgr_data.training import losses
 from ccgr_data.training.data import training_data
-from ccgr_data.training.embedding import embed, embed_model
+from ccgr_data.training.embedding import embed, embed_model, embed_sequence, load_model
 from ccgr_data.training.models import Declaration, Output
 from ccgr_data.training.recipe import Recipe
+from ccgr_data.training.run.checkpoint import export
 from ccgr_data.training.run.log import read_log
 from ccgr_data.training.settings import Settings
 from ccgr_data.training.train import train
-from ccgr_data.training.trained import export, load_model
 from ccgr_data.training.trainer import Trainer
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "Trainer",
     "embed",
     "embed_model",
+    "embed_sequence",
     "export",
     "load_model",
     "losses",

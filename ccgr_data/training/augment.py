@@ -1,7 +1,8 @@
 """Augmentations, for a whole batch at once on its device."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,12 +10,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ccgr_data._runtime.devices import upload
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.training.devices import send
+from ccgr_data.catalog import JOINTS
+from ccgr_data.errors import UsageError
+from ccgr_data.modalities import COMPANIONS, Modality
 
-_CHANCE = 0.2
+POSE = "pose"
+#: For each joint, its counterpart on the other side of the body.
+OTHER_SIDE = torch.tensor([0, *(joint + joint % 2 * 2 - 1 for joint in range(1, len(JOINTS)))])
+
+_PROBABILITY = 0.2
 _DEGREES = 10
-_JOINT_NOISE = 0.03  # of the body's spread about its centre
+_JOINT_NOISE = 0.03  # as a fraction of the body's spread about its centre
 
 Array = NDArray[Any]
 
@@ -22,15 +30,16 @@ Array = NDArray[Any]
 class Draws:
     """Random numbers for each clip of a batch: `draws.uniform(2)` is `(clips, 2)`.
 
-    They depend only on the seed and on a clip's place in the batch over all ranks, so they are the
-    same after a resume and for any number of ranks.
+    They depend only on the seed and on a clip's position in the batch over all ranks, so they are
+    the same after a resume and for any number of ranks.
     """
 
     def __init__(
-        self, seed: int, rank: Rank, clips: int, longest: int, device: torch.device
+        self, seed: int, rank: Rank, sizes: Sequence[int], longest: int, device: torch.device
     ) -> None:
-        self._seed, self._rank, self._device = seed, rank.rank, device
-        self._everyone, self._longest = (rank.world_size, clips), longest
+        """`sizes` has the number of clips on each rank, and `longest` bounds their lengths."""
+        self._seed, self._total, self._longest, self._device = seed, sum(sizes), longest, device
+        self._own = slice(sum(sizes[: rank.rank]), sum(sizes[: rank.rank + 1]))
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def uniform(self, *shape: int, frames: int = 0) -> Tensor:
@@ -41,31 +50,89 @@ class Draws:
         return self._draw(torch.randn, shape, frames)
 
     def choices(self, count: int) -> Array:
-        """Uniform numbers on the CPU. Each call gives the same, so modalities change alike."""
-        return np.random.default_rng(self._seed).random((*self._everyone, count))[self._rank]
+        """`count` uniform numbers for each clip, as a NumPy array. Every call gives the same."""
+        return np.random.default_rng(self._seed).random((self._total, count))[self._own]
 
     def _draw(self, draw: Callable[..., Tensor], shape: tuple[int, ...], frames: int) -> Tensor:
         if frames:  # as many as the recipe allows, since another rank's clips may be longer
             return self._draw(draw, (max(frames, self._longest), *shape), 0)[:, :frames]
-        whole = draw(*self._everyone, *shape, generator=self._generator, device=self._device)
-        return whole[self._rank]
+        return draw(self._total, *shape, generator=self._generator, device=self._device)[self._own]
 
 
-def augment_images(clips: Tensor, draws: Draws, cut: Callable[[Tensor], Tensor]) -> Tensor:
-    """Uncut float clips `(N, T, ..., H, W)`, warped in perspective, cut, flipped and rotated.
+class _Changes(NamedTuple):
+    """Which clips are warped, flipped and rotated, and by how much."""
 
-    These are the authors' three. Each has a chance of 0.2, and is the same for a whole clip.
+    warped: Array
+    flipped: Array
+    rotated: Array
+    corners: Array  #: from 0 to 1, for each warped clip
+    angles: Array  #: for each rotated clip
+
+
+def check_augmentable(modalities: Mapping[str, Modality], *, raw_pose: bool) -> None:
+    """Refuse modalities that `augment_clips` would leave out of step, or not change at all."""
+    images = [name for name, modality in modalities.items() if modality.is_image]
+    others = [name for name in modalities if name not in (*images, *COMPANIONS)]
+    fixed = [name for name in others if name != POSE or (raw_pose and images)]
+    if fixed or not (images or others):
+        raise UsageError(
+            f"The usual augmentation cannot flip and rotate {(fixed or list(modalities))[0]}"
+            f"{f' in step with {images[0]}' if images else ''}. Turn it off with --no-augment "
+            "(augment=False), or give the model an `augment` method."
+        )
+
+
+def augment_clips(
+    clips: Mapping[str, Tensor], modalities: Mapping[str, Modality], draws: Draws
+) -> dict[str, Tensor]:
+    """The authors' perspective warp, flip and rotation, each with a probability of 0.2.
+
+    Images come as uncut floats, and are returned cut. All frames and modalities of a clip change
+    alike. A pose cannot follow a warp of the image, so with a pose there is no warp.
     """
     chances, corners, turns = np.split(draws.choices(8), [3, 7], axis=1)
-    warped, flipped, rotated = (chances < _CHANCE).T
-    height, width = clips.shape[-2:]
-    insets = np.floor(corners[warped] * (width // 44 * 10)) / width
+    warped, flipped, rotated = (chances < _PROBABILITY).T
+    warped = warped & (POSE not in clips)
     angles = np.radians((2 * turns[rotated, 0] - 1) * _DEGREES)
+    changes = _Changes(warped, flipped, rotated, corners[warped], angles)
 
-    clips = cut(_change(clips, warped, lambda some: _warp(some, perspectives(insets))))
-    clips = _change(clips, flipped, lambda some: some.flip(-1))
-    aspect = height / clips.shape[-1]
-    return _change(clips, rotated, lambda some: _warp(some, rotations(angles, aspect)))
+    result = dict(clips)
+    images = [name for name in clips if modalities[name].is_image]
+    for name in images:
+        insets = _insets(changes.corners, clips[images[0]].shape[-1])
+        result[name] = _change_images(clips[name], modalities[name], changes, insets)
+    if POSE in clips:
+        poses = _change_poses(clips[POSE], changes) if images else clips[POSE]
+        result[POSE] = jitter_joints(poses, draws)
+    return result
+
+
+def _insets(corners: Array, width: int) -> Array:
+    """At a width of 64, left corners move inward by 0 to 9 columns, and right ones by 1 to 10."""
+    return (np.floor(corners * (width // 44 * 10)) + np.array([0, 1, 1, 0])) / width
+
+
+def _change_images(clips: Tensor, modality: Modality, changes: _Changes, insets: Array) -> Tensor:
+    cut: Callable[[Any], Any] = modality.crop
+    clips = cut(_change(clips, changes.warped, lambda some: _warp(some, perspectives(insets))))
+    clips = _change(clips, changes.flipped, lambda some: some.flip(-1))
+    maps = rotations(changes.angles, clips.shape[-2] / clips.shape[-1])
+    return _change(clips, changes.rotated, partial(_warp, maps=maps))
+
+
+def _change_poses(poses: Tensor, changes: _Changes) -> Tensor:
+    """Normalised poses are centred on 0, so that is where they are mirrored and turned."""
+
+    def flip(some: Tensor) -> Tensor:
+        swapped = some[:, :, upload(OTHER_SIDE, some.device)]
+        return torch.cat([-swapped[..., :1], swapped[..., 1:]], -1)
+
+    def rotate(some: Tensor) -> Tensor:
+        # The maps lead from an image's result to its source. On the right, they do the opposite.
+        maps = upload(torch.from_numpy(rotations(changes.angles, 1)).float(), some.device)
+        return some @ maps[:, None]
+
+    return _change(_change(poses, changes.flipped, flip), changes.rotated, rotate)
 
 
 def jitter_joints(poses: Tensor, draws: Draws) -> Tensor:
@@ -97,7 +164,7 @@ def rotations(angles: Array, aspect: float) -> Array:
 
 def _warp(clips: Tensor, maps: Array) -> Tensor:
     """`maps` `(N, 3, 3)` take a point of the result to its source, with both in -1..1."""
-    on_device = send(torch.from_numpy(maps).float(), clips.device)
+    on_device = upload(torch.from_numpy(maps).float(), clips.device)
     planes = clips.flatten(1, -3)
     shape = list(planes.shape)
     points = functional.affine_grid(on_device[:, :2], shape, align_corners=False)
@@ -108,5 +175,5 @@ def _warp(clips: Tensor, maps: Array) -> Tensor:
 def _change(clips: Tensor, chosen: Array, change: Callable[[Tensor], Tensor]) -> Tensor:
     if not chosen.any():
         return clips
-    rows = send(torch.from_numpy(np.flatnonzero(chosen)), clips.device)
+    rows = upload(torch.from_numpy(np.flatnonzero(chosen)), clips.device)
     return clips.index_copy(0, rows, change(clips[rows]))

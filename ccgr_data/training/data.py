@@ -1,88 +1,121 @@
-"""The data that a run trains on."""
+"""The data that a run trains, validates and is tested on, through the loader's public names."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ccgr_data import CCGR, Frames
-from ccgr_data._runtime.ranks import current_rank
-from ccgr_data.catalog.keys import format_key
+from ccgr_data.catalog.keys import Codes, pack
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.loading import Batch, Batches, IdentityBatches
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.loading import EndlessBatches, Sampler
 from ccgr_data.roots import Root
 from ccgr_data.training.recipe import Recipe
+from ccgr_data.training.run.record import Run
+from ccgr_data.training.settings import Settings
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 def training_data(recipe: Recipe, root: Root, **arguments: Any) -> CCGR:
     """The dataset that cuts the recipe's clips. `arguments` go to `CCGR`."""
+    if recipe.depends_on_store:
+        recipe = recipe.for_store(mini=_open(recipe, root, **arguments).mini)
     fewest, most = recipe.frames
     count = most if fewest == most else (fewest, most)
-    return CCGR(
-        root,
-        modality=recipe.modalities,
-        frames=Frames(count, ordered=recipe.ordered, slack=recipe.slack),
-        rgb_size=recipe.rgb_size,
-        seed=recipe.seed,
-        **{"unequal": "resample", **arguments, **({} if recipe.balanced else {"shuffle": True})},
-    )
+    frames = Frames(count, ordered=recipe.ordered, slack=recipe.slack)
+    defaults = {"unequal": "resample", "shuffle": not recipe.balanced}
+    return _open(recipe, root, frames=frames, seed=recipe.seed, **defaults | arguments)
+
+
+def whole_sequences(recipe: Recipe, root: Root, settings: Settings, **filters: Any) -> CCGR:
+    """A selection as it is tested. Nothing that is meant for training applies to it."""
+    return _open(recipe, root, transform=settings.test_transform, **settings.access, **filters)
+
+
+def _open(recipe: Recipe, root: Root, **arguments: Any) -> CCGR:
+    rgb: dict[str, Any] = {"rgb_size": recipe.rgb_size, "rgb_fit": recipe.rgb_fit}
+    return CCGR(root, modality=recipe.modalities, **rgb, **arguments)
 
 
 def training_batches(
-    recipe: Recipe, ds: CCGR, device: torch.device, threads: int | None
-) -> IdentityBatches | Batches:
-    """A stream whose state resumes the run. `endless` makes its batches."""
+    recipe: Recipe,
+    ds: CCGR,
+    device: torch.device,
+    threads: int | None,
+    sampler: Sampler | None = None,
+) -> EndlessBatches:
+    """The run's batches. Batch n depends on the seed and n alone, so `seek` resumes them."""
     options: dict[str, Any] = {"device": device, "dtype": torch.float32, "threads": threads}
-    if recipe.balanced:
+    ds.set_epoch(0)  # or each further stream of the dataset would have other batches
+    if sampler is None and recipe.balanced:
         return ds.identity_batches(*recipe.batch, **options)
-    if (size := math.prod(recipe.batch)) > len(ds.table):
+    return ds.sampled_batches(sampler or partial(_uniform, math.prod(recipe.batch)), **options)
+
+
+def _uniform(size: int, ds: CCGR, step: int, rng: np.random.Generator) -> NDArray[Any]:
+    if size > len(ds.table):
         raise UsageError(f"A batch needs {size} sequences, but the selection has {len(ds.table)}.")
-    return ds.batches(size // current_rank().world_size, **options)
+    return rng.choice(len(ds.table), size, replace=False)
 
 
-def endless(stream: IdentityBatches | Batches, recipe: Recipe) -> Generator[Batch, None, None]:
-    """Pass after pass, without the smaller batch that may end one."""
-    size = math.prod(recipe.batch) // current_rank().world_size
-    while True:
-        yield from (batch for batch in stream if len(batch["label"]) == size)
+def held_out_data(
+    recipe: Recipe, run: Run | None, root: Root, filters: Mapping[str, Any], settings: Settings
+) -> CCGR:
+    """By default, the whole test split.
+
+    The filters of training do not apply, so runs on different data are scored alike. The
+    exception is a preset of Table 4, which stands for a whole dataset with its own test split.
+    """
+    preset = run.filters.get("preset", [None])[0] if run else None
+    kept = {} if str(preset).startswith("covariates") else {"preset": preset}
+    ds = whole_sequences(recipe, root, settings, **{"split": "test", **kept, **filters})
+    seen = set(run.seen.among(synthetic=ds.synthetic) if run else ()) & set(ds.subjects)
+    if seen and "split" not in filters:
+        raise UsageError(
+            f"The run trains on {len(seen)} of the test subjects, such as {min(seen)}, so a "
+            "score on them would mislead. To embed them anyway: ccgr embed RUN --split test"
+        )
+    tested = frame_shapes(ds, transformed=settings.test_transform is not None, what="test set")
+    for name, trained in run.frame_shapes.items() if run else ():
+        if tested.get(name, trained) != trained:
+            raise DataError(
+                f"The model trains on {name} frames of {_size(trained)} once cut, but the test "
+                f"set's are {_size(tested[name])}, so a score would mislead. Ingest both at one "
+                "size, or give Settings a test_transform that resizes them."
+            )
+    return ds
+
+
+def codes_of(ds: CCGR) -> Codes:
+    columns = (ds.table[name].to_numpy() for name in ("subject", "walk_id", "view_id"))
+    return pack(*columns).astype(np.int32)
 
 
 def frame_shapes(ds: CCGR, *, transformed: bool, what: str) -> Shapes:
     """The shape in which a model sees each modality's frames. Refuses data that has several."""
-    subset, shapes = ds._subset, {}
-    first = ds[format_key(subset.codes[0])]
-    for name, rows in subset.rows.items():
-        modality = MODALITIES[name]
-        shapes[name] = tuple(modality.crop(first[name]).shape[1:])
-        if transformed or modality.may_be_video or name not in subset.stored:
-            continue  # these get their size as they are loaded
-        stored = subset.store.frame_shapes(name, rows)
-        if len({modality.as_loaded(np.empty((1, *shape))).shape for shape in stored}) > 1:
+    for name, shapes in () if transformed else ds.frame_shapes().items():
+        if len(shapes) > 1:
             sizes = (
-                f"{len(codes):,} of {_size(shape)}, such as {format_key(codes[0])}"
-                for shape, codes in stored.items()
+                f"{count:,} of {_size(shape)}, such as {key}"
+                for shape, (count, key) in shapes.items()
             )
             raise DataError(
                 f"A model needs frames of one size, but the {what} has {name} sequences of "
                 f"several: {'; '.join(sizes)}. Resize them, and ingest them again with --replace."
             )
-    return shapes
-
-
-def check_shapes(trained: Shapes, tested: Shapes) -> None:
-    for name in trained.keys() & tested.keys():
-        if trained[name] != tested[name]:
-            raise DataError(
-                f"The model trains on {name} frames of {_size(trained[name])} once cut, but the "
-                f"test set's are {_size(tested[name])}, so a score would mislead. Ingest both at "
-                "one size, or give Settings a test_transform that resizes them."
-            )
+    first = ds[ds.table["key"][0].as_py()]
+    if absent := [name for name in ds.modalities if name not in (first or ())]:
+        raise UsageError(f"A transform returns the sample as a dict, but {absent[0]} is missing.")
+    return {name: tuple(own.crop(first[name]).shape[1:]) for name, own in ds.modalities.items()}
 
 
 def _size(shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, shape))
+
+
+endless = lambda stream, recipe: (batch for batch in stream)  # noqa: E731  MOVED

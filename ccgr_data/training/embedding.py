@@ -1,46 +1,67 @@
-"""Embedding a dataset into a file, on one rank or many."""
+"""Embedding with a trained model: a store, a folder or one walk, on one rank or many."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import Dataset
 
 from ccgr_data import CCGR
+from ccgr_data._runtime.devices import Device, compute_device
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import current_rank, gather
-from ccgr_data.catalog.presets import DRAWS
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import Provenance, write_embeddings
-from ccgr_data.roots import Root, open_store
-from ccgr_data.training.devices import working_on
-from ccgr_data.training.distributed import in_rank_order, on_first_rank, say
-from ccgr_data.training.held_out import held_out_data, provenance_of
-from ccgr_data.training.inference import embed_samples
+from ccgr_data.evaluation.report.files import BEST
+from ccgr_data.interop import SequenceFolder, prepare_walk
+from ccgr_data.modalities import MODALITIES
+from ccgr_data.roots import Root, open_store, recorded_root
+from ccgr_data.training.data import held_out_data
+from ccgr_data.training.distributed import in_rank_order, on_first_rank, print_on_rank0, working_on
+from ccgr_data.training.inference import EmbeddedRows, embed_samples, embedding_precision
 from ccgr_data.training.models.declaration import declaration_of
 from ccgr_data.training.models.registry import Model, name_of
 from ccgr_data.training.recipe import Recipe
-from ccgr_data.training.run.folder import BEST, saving
-from ccgr_data.training.settings import Settings
-from ccgr_data.training.trained import TorchFile, Trained
+from ccgr_data.training.run.checkpoint import CheckpointFile, Trained
+from ccgr_data.training.run.folder import saving
+from ccgr_data.training.run.record import Run
+from ccgr_data.training.run.resume import check_embedding_code
+from ccgr_data.training.settings import Settings, Transform
+from ccgr_data.training.sources import Source, preparation, source_of
 
-Block = tuple[list[str], NDArray[np.float32]]
+#: The recipe and run of each module that `load_model` gave, which say how to prepare its input.
+_origins: "WeakKeyDictionary[nn.Module, tuple[Recipe, Run | None]]" = WeakKeyDictionary()
+
+
+def load_model(
+    location: AnyPath, model: Model | None = None, *, model_args: Mapping[str, Any] | None = None
+) -> nn.Module:
+    """The model of a run, of one of its checkpoints or of OpenGait's, on the CPU, in eval mode.
+
+    For a model of your own, pass its class again: opening a run never imports code.
+    """
+    trained = CheckpointFile.at(location).trained(model, model_args)
+    _origins[trained.model] = (trained.recipe, trained.run)
+    return trained.model
 
 
 def embed(
     run: AnyPath,
     out: AnyPath,
-    root: Root = None,
+    root: "Root | SequenceFolder" = None,
     *,
     model: Model | None = None,
+    model_args: Mapping[str, Any] | None = None,
     modality: str | None = None,
     filters: Mapping[str, Any] | None = None,
+    code_changed: bool = False,
     settings: Settings | None = None,
 ) -> int:
     """Embed the test set with a run or a checkpoint, for `evaluate`. Returns how many sequences.
@@ -50,101 +71,158 @@ def embed(
     """
     path, settings = _npz_path(out), settings or Settings()
     with working_on(settings.device) as device:
-        file = on_first_rank(lambda: TorchFile.at(run))
-        trained = file.trained(model)
+        file = on_first_rank(lambda: CheckpointFile.at(run))
+        trained = file.trained(model, model_args)
+        checked = check_embedding_code(trained, settings, code_changed=code_changed)
+        trained = trained._replace(run=checked)
         if file.path.name == BEST:
-            say(f"Using the run's best checkpoint, of step {trained.step:,}.")
-        root = root or (trained.run.root if trained.run else None)
-        modality = _modality(trained, modality, root, settings)
+            print_on_rank0(f"Using the run's best checkpoint, of step {trained.step:,}.")
+        if not isinstance(root, SequenceFolder):
+            root = recorded_root(trained.run.root if trained.run else None, root)
+        elif filters:
+            raise UsageError("Filters select from a store. Narrow a folder with --partition.")
+
+        chosen = modality or _modality(trained, root, settings)
+        modality = _own_recipe(trained.model, chosen).modality
         recipe = trained.recipe.model_copy(update={"modality": modality})
-        ds = held_out_data(recipe, trained.run, root, filters or {}, settings)
-        write(trained.model, ds, path, device, settings, provenance_of(trained, ds))
-    return len(ds.table)
+        if isinstance(root, SequenceFolder):
+            ds: CCGR | SequenceFolder = root.prepared(**preparation(recipe, trained.run))
+        else:
+            ds = held_out_data(recipe, trained.run, root, filters or {}, settings)
+        return write_trained(trained, run, ds, path, device, settings)
 
 
 def embed_model(
     model: nn.Module,
-    ds: CCGR,
+    ds: Dataset[Any],
     out: AnyPath,
     *,
     trained_on: Iterable[int] | None = None,
-    device: str | torch.device | None = None,
+    device: Device = None,
     precision: str | None = None,
 ) -> int:
     """Embed a dataset with any trained module, for `evaluate`. Returns how many sequences.
 
         embed_model(model, CCGR(split="test"), "test.npz", trained_on=train_ds.subjects)
 
-    The module gets what it would get from `train`, and is left as it was. Under torchrun, every
-    rank makes the call and embeds its share. With `trained_on`, reports can vouch for the split.
+    `ds` may also be a `SequenceFolder`, or a map-style dataset of such samples. The module gets
+    what it would get from `train`, and is left as it was. Under torchrun, every rank makes the call
+    and embeds its share. With `trained_on`, reports can vouch for the split.
     """
-    path, settings = _npz_path(out), Settings(precision=precision)
-    model = model.module if isinstance(model, DistributedDataParallel) else model
-    if not isinstance(model, nn.Module) or not isinstance(ds, CCGR):
-        kinds = f"{type(model).__name__} and {type(ds).__name__}"
-        raise UsageError(f"embed_model takes an nn.Module and a CCGR dataset; got {kinds}.")
+    path, model = _npz_path(out), _unwrapped(model)
+    recipe, run = _origins.get(model, (None, None))
+    if isinstance(ds, SequenceFolder):
+        _refuse_missing_transform(run, "Call embed(run, out, folder, settings=...) with it.")
+        ds = ds.prepared(**preparation(recipe or _own_recipe(model, ds.modality), run))
+    source = source_of(ds, model, Settings())
     provenance = Provenance(
         model=name_of(type(model)),
-        modality=",".join(ds._subset.rows),
         trained_on=None if trained_on is None else tuple(trained_on),
-        root=ds.root,
+        **source.provenance,
     )
-    own_gpu = next((weight.device for weight in model.parameters() if weight.is_cuda), None)
-    with working_on(device or own_gpu) as chosen:
-        write(model, ds, path, chosen, settings, provenance)
-    return len(ds.table)
+    with working_on(device or _gpu_of(model)) as chosen:
+        asked = Settings(precision=precision).precision
+        precision = embedding_precision(model, chosen, asked, run and run.precision)
+        synthetic = bool(run and run.synthetic)
+        return _write(model, source, path, chosen, precision, provenance, synthetic=synthetic)
 
 
-def write(
+def embed_sequence(
     model: nn.Module,
-    ds: CCGR,
+    masks: Any,
+    *,
+    transform: Transform | None = None,
+    device: Device = None,
+    precision: str | None = None,
+) -> Tensor:
+    """The embedding of one walk, from its raw masks or frames, or from a folder of them.
+
+        embed_sequence(load_model("runs/base"), "walks/anna")
+
+    They are aligned, cut and fitted as the model's training data was. `transform` is the run's
+    `test_transform`, if it had one.
+    """
+    model = _unwrapped(model)
+    recipe, run = _origins.get(model) or (_own_recipe(model, None), None)
+    if transform is None:
+        _refuse_missing_transform(run, "Give it as transform=.")
+    frames = prepare_walk(masks, **preparation(recipe, run))
+    sample = {"key": "the walk", recipe.modality: frames}
+    chosen = compute_device(device or _gpu_of(model) or "cpu")
+    asked = Settings(precision=precision).precision
+    [(_, rows)] = embed_samples(
+        model,
+        [transform(sample) if transform else sample],
+        {recipe.modality: MODALITIES[recipe.modality]},
+        chosen,
+        embedding_precision(model, chosen, asked, run and run.precision),
+    )
+    return torch.from_numpy(rows[0])
+
+
+def write_trained(
+    trained: Trained,
+    location: AnyPath,
+    ds: "CCGR | SequenceFolder",
     out: Path,
     device: torch.device,
     settings: Settings,
+) -> int:
+    """Embed with the checkpoint at `location`, in a file that names its run and step."""
+    run, source = trained.run, source_of(ds, trained.model, settings)
+    seen = trained.seen.among(synthetic=ds.synthetic if isinstance(ds, CCGR) else False)
+    is_known = trained.seen.complete or (isinstance(ds, CCGR) and set(seen) & set(ds.subjects))
+    provenance = Provenance(
+        model=trained.recipe.model,
+        step=trained.step,
+        digest=run and run.digest,
+        run=str(user_path(location).resolve()),
+        trained_on=seen if is_known else None,
+        training_data=run.describe_data() if run else "",
+        recipe=run.settings() if run else {},
+        **source.provenance,
+    )
+    precision = embedding_precision(
+        trained.model, device, settings.precision, run and run.precision
+    )
+    synthetic = bool(run and run.synthetic)
+    return _write(trained.model, source, out, device, precision, provenance, synthetic=synthetic)
+
+
+def _write(
+    model: nn.Module,
+    source: Source,
+    out: Path,
+    device: torch.device,
+    precision: str,
     provenance: Provenance,
-) -> None:
+    *,
+    synthetic: bool,
+) -> int:
     """Write each sequence's embedding once. Rank 0 writes, and no rank holds them all."""
-    with closing(_own_blocks(model, ds, device, settings)) as own:
-        blocks = in_rank_order(own, out.parent)
-        if current_rank().rank == 0:
+    is_rank0, count = current_rank().rank == 0, source.total
+
+    def own_blocks() -> Iterator[EmbeddedRows]:
+        share = -(-source.total // current_rank().world_size)
+        with progress("Embedding", share, show=is_rank0) as advance:
+            for block in embed_samples(model, source.samples, source.modalities, device, precision):
+                yield block
+                advance(len(block[0]))
+
+    with closing(own_blocks()) as own:  # type: ignore[type-var]
+        blocks: Iterable[EmbeddedRows] = in_rank_order(own, out.parent)
+        blocks = _each_once(blocks) if source.may_repeat else blocks
+        if source.may_skip or not is_rank0:
+            blocks = list(blocks)
+            count = sum(len(keys) for keys, _ in blocks)
+        if is_rank0:
+            options = source.options | {"synthetic": source.synthetic or synthetic}
             with saving(out):
-                write_embeddings(
-                    out,
-                    _each_once(blocks),
-                    len(ds.table),
-                    **scoring_options(model, ds),
-                    synthetic=ds.synthetic or provenance.recipe.get("synthetic") is True,
-                    provenance=provenance,
-                )
-        else:
-            list(blocks)
-    gather(None)  # no rank returns before the file is there
+                write_embeddings(out, blocks, count, **options, provenance=provenance)
+    return gather(count)[0]  # no rank returns before the file is there
 
 
-def scoring_options(model: nn.Module | type[nn.Module], ds: CCGR) -> dict[str, Any]:
-    """How the model is scored on this data, as an embeddings file records it."""
-    declared = declaration_of(model)
-    one_probe = ds._subset.selection.filters.get("preset", [None])[0] in DRAWS
-    return {
-        "metric": declared.metric,
-        "flatten": declared.flatten_on_full and not ds.mini,
-        "gallery": ds.gallery if ds.mini and ds.gallery and not one_probe else None,
-        "one_probe": one_probe,
-        "people": ds._subset.store.manifest.people,
-    }
-
-
-def _own_blocks(
-    model: nn.Module, ds: CCGR, device: torch.device, settings: Settings
-) -> Generator[Block, None, None]:
-    with progress("Embedding", len(ds), show=current_rank().rank == 0) as advance:
-        samples, modalities = ds.samples(threads=settings.threads), list(ds._subset.rows)
-        for keys, block in embed_samples(model, samples, modalities, device, settings.precision):
-            yield keys, block
-            advance(len(keys))
-
-
-def _each_once(blocks: Iterable[Block]) -> Iterator[Block]:
+def _each_once(blocks: Iterable[EmbeddedRows]) -> Iterator[EmbeddedRows]:
     """A shuffled dataset repeats a few sequences, so that all ranks get as many."""
     written: set[str] = set()
     for keys, block in blocks:
@@ -154,6 +232,29 @@ def _each_once(blocks: Iterable[Block]) -> Iterator[Block]:
             yield list(rows), block if len(rows) == len(keys) else block[list(rows.values())]
 
 
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """A wrapper hides the model's declaration and its `test_embeddings`."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"A model is an nn.Module, as load_model gives; got {model!r:.80}.")
+    if isinstance(model, DistributedDataParallel | nn.DataParallel | AveragedModel):
+        return _unwrapped(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")  # where torch.compile keeps it
+    return model if compiled is None else _unwrapped(compiled)
+
+
+def _gpu_of(model: nn.Module) -> torch.device | None:
+    return next((weight.device for weight in model.parameters() if weight.is_cuda), None)
+
+
+def _own_recipe(model: nn.Module, modality: str | None) -> Recipe:
+    return Recipe.paper(type(model), modality=modality)
+
+
+def _refuse_missing_transform(run: Run | None, fix: str) -> None:
+    if run and (own := run.code.get("test_transform")):
+        raise UsageError(f"The run was tested with the test_transform {own.name}. {fix}")
+
+
 def _npz_path(out: AnyPath) -> Path:
     path = user_path(out)
     if path.suffix != ".npz" or path.is_dir():
@@ -161,12 +262,11 @@ def _npz_path(out: AnyPath) -> Path:
     return path
 
 
-def _modality(trained: Trained, given: str | None, root: Root, settings: Settings) -> str:
-    if given:
-        return Recipe.paper(type(trained.model), modality=given).modality
-    if trained.run:
-        return trained.recipe.modality
+def _modality(trained: Trained, root: "Root | SequenceFolder", settings: Settings) -> str:
+    """The run's. OpenGait's checkpoints name none, so then the one that the data has."""
     accepted = declaration_of(trained.model).modalities
+    if trained.run or isinstance(root, SequenceFolder):
+        return trained.recipe.modality
     present = [name for name in accepted if name in open_store(root, **settings.access).shards]
     if len(present) > 1:
         raise UsageError(

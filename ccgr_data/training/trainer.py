@@ -1,185 +1,312 @@
-"""One step of training: a model, its losses and its optimiser."""
+"""One step of training: what a plain PyTorch loop does with a batch."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from ccgr_data._runtime.ranks import current_rank
-from ccgr_data.catalog.hashing import mix
+from ccgr_data import CCGR
 from ccgr_data.catalog.names import choose
 from ccgr_data.errors import UsageError
-from ccgr_data.training.augment import Draws
-from ccgr_data.training.compiling import Compiled
-from ccgr_data.training.distributed import whole_batch
-from ccgr_data.training.inputs import ByModality, as_arguments, prepared, run_model, without_padding
+from ccgr_data.modalities import MODALITIES
+from ccgr_data.training.augment import Draws, check_augmentable
+from ccgr_data.training.distributed import Replicas, all_gather_with_grad, synchronise_batch_norms
+from ccgr_data.training.inputs import (
+    ByModality,
+    Forward,
+    Method,
+    Modalities,
+    as_argument,
+    looped,
+    other_tensors,
+    prepared,
+)
 from ccgr_data.training.losses import triplet_and_cross_entropy
-from ccgr_data.training.models import MODELS
-from ccgr_data.training.models.declaration import declaration_of, method_of
+from ccgr_data.training.models.declaration import Output, declaration_of, method_of
+from ccgr_data.training.optim import build_optimizer, densify_gradients, rate_factor, scaled_rates
 from ccgr_data.training.recipe import Recipe
+from ccgr_data.training.seeding import batch_seed, seeded
 from ccgr_data.training.settings import PRECISIONS
-from ccgr_data.training.weights import build_model
+from ccgr_data.training.weights import build_model, load_weights, saved_weights, unsaved_digests
 
 
 class Trainer:
     """Trains a recipe's model, one batch at a time.
 
-        trainer = Trainer(recipe, len(ds.subjects), device)
+        trainer = Trainer(recipe, ds, device)
         for batch in ds.identity_batches(8, 16, device=device):
             trainer.step(batch)
 
-    With several ranks, join the process group first.
+    In place of the dataset, it takes the number of subjects. With several ranks, join the process
+    group first.
     """
 
     def __init__(
         self,
         recipe: Recipe,
-        classes: int,
+        classes: CCGR | int,
         device: torch.device | str,
         *,
         precision: str | None = None,
         compiled: bool = False,
     ) -> None:
-        self.recipe, self.device, self.steps_done = recipe, torch.device(device), 0
-        self._rank = current_rank()
-        subjects, sequences = recipe.batch
-        if subjects * sequences % self._rank.world_size:
-            raise UsageError(
-                f"A batch of {subjects} x {sequences} does not divide evenly among "
-                f"{self._rank.world_size} ranks. Change the batch or the number of processes."
-            )
-        self.model = build_model(recipe, classes).to(self.device)
-        self._declared = declaration_of(self.model)
-        on_gpu = self.device.type == "cuda"
-        usual = "float16" if on_gpu and self._declared.half_precision else "float32"
-        dtype = PRECISIONS[choose("precision", precision or usual, PRECISIONS)]
+        self.recipe, self._classes, self._modalities = _for_data(recipe, classes)
+        self.device, self._batches_done = torch.device(device), 0
+        self.model = model = build_model(self.recipe, self._classes).to(self.device)
+        model.train()
+        self._declared, self._unsaved = declaration_of(model), unsaved_digests(model)
+        self.precision = choose("precision", precision or self._usual_precision(), PRECISIONS)
 
-        if on_gpu and self._rank.world_size > 1:
-            nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
-        self._losses: nn.Module = _Losses(self.model, recipe, classes, dtype, compiled)
-        if self._rank.world_size > 1:
-            unused = recipe.model not in MODELS  # only of the baselines do we know there are none
-            self._losses = DistributedDataParallel(self._losses, find_unused_parameters=unused)
-        self.optimizer = _optimizer(recipe, [w for w in self.model.parameters() if w.requires_grad])
-        self._scaler = torch.GradScaler(self.device.type, enabled=dtype == torch.float16)
+        self.replicas = Replicas(model)
+        if self.device.type == "cuda" and self.replicas.rank.world_size > 1:
+            synchronise_batch_norms(model)
+        self.optimizer, self.scheduler = build_optimizer(model, self.recipe)
+        self._scaler = torch.GradScaler(self.device.type, enabled=self.precision == "float16")
+        #: The first parameter group's learning rate in the latest step.
+        self.rate = 0.0
+
+        self._forward = Forward(model, model.forward, torch.compile(model) if compiled else model)
+        losses = method_of(model, "training_losses") or triplet_and_cross_entropy
+        self._losses = Method(losses, "labels", "recipe", "batch")
+        augment = method_of(model, "augment") if self.recipe.augment else None
+        self._augment = Method(augment, "lengths", "draws", "batch") if augment else None
+        if self.recipe.augment and not augment:
+            check_augmentable(self._modalities, raw_pose=self._declared.raw_pose)
+
+    @property
+    def steps_done(self) -> int:
+        return self._batches_done // self.recipe.accumulate
 
     def step(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Learn from one batch. The losses stay on the device, so the CPU can run ahead of it."""
-        seed = int(mix(self.recipe.seed, self.steps_done)[0])
-        # Dropout then draws the same after a resume, and the caller's generators are left alone.
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            _seed_generators(self.device, (seed + 1 + self._rank.rank) % 2**64)
-            losses = self._losses(*self._inputs(batch, seed))
-            self.optimizer.zero_grad()
-            self._scaler.scale(losses["loss"]).backward()
-        self.optimizer.param_groups[0]["lr"] = self.recipe.rate_at(self.steps_done)
-        self._scaler.step(self.optimizer)
-        self._scaler.update()
-        self.steps_done += 1
+        """Learn from one batch. The optimizer steps after every `recipe.accumulate` calls.
+
+        The losses stay on the device, so that the CPU can run ahead of it.
+        """
+        recipe, number = self.recipe, self._batches_done
+        with seeded(batch_seed(recipe.seed, number, self.replicas.rank.rank), self.device):
+            if number % recipe.accumulate == 0:
+                self.model.zero_grad()
+            clips, lengths, others = self._inputs(batch, batch_seed(recipe.seed, number))
+            output = self._forward(clips, lengths, others, PRECISIONS[self.precision])
+            losses = self._compute_losses(output, clips, lengths, others)
+            self._scaler.scale(losses["loss"] / recipe.accumulate).backward()
+            if (number + 1) % recipe.accumulate == 0:
+                self._update_weights()
+        self._batches_done += 1
         return {name: value.detach() for name, value in losses.items()}
 
-    def close(self) -> None:
-        """Let go of the process group. With several ranks, call this before leaving it.
-
-        If DistributedDataParallel outlives the group, it joins gloo's threads while it holds the
-        GIL, and hangs if one of them still needs that.
-        """
-        if isinstance(self._losses, DistributedDataParallel):
-            self._losses = self._losses.module
-
-    def _inputs(self, batch: Mapping[str, Any], seed: int) -> tuple[ByModality, ByModality, Tensor]:
-        labels, augment = batch["label"].to(self.device), method_of(self.model, "augment")
-        draws = Draws(seed, self._rank, len(labels), self.recipe.frames[1], self.device)
-        usual_draws = draws if self.recipe.augment and not augment else None
+    def _inputs(
+        self, batch: Mapping[str, Any], seed: int
+    ) -> tuple[ByModality, ByModality, dict[str, Any]]:
         clips, lengths = {}, {}
-        for name in self.recipe.modalities:
+        for name in self._modalities:
             if name not in batch:
                 raise UsageError(f"The recipe trains on {name}, but the batch has {list(batch)}.")
-            own = batch[name].to(self.device)
+            clips[name] = own = batch[name].to(self.device)
             # torch's default collation adds no lengths, and pads nothing.
-            length = batch.get(f"{name}_length", torch.full((len(own),), own.shape[1])).cpu()
-            if not self._declared.handles_padding:
-                own, length = without_padding(own, length)
-            clips[name], lengths[name] = prepared(name, own, self._declared, usual_draws), length
-        if not (self.recipe.augment and augment):
-            return clips, lengths, labels
+            lengths[name] = batch.get(f"{name}_length", torch.full((len(own),), own.shape[1])).cpu()
+        others = other_tensors(batch, self._modalities, self.device)
 
-        views = augment(as_arguments(clips), as_arguments(lengths), draws)
-        clips = views if len(clips) > 1 else dict.fromkeys(clips, views)
-        count = len(next(iter(clips.values()))) // len(labels)
-        return (
-            clips,
-            {name: own.repeat(count) for name, own in lengths.items()},
-            labels.repeat(count),
+        count = len(others["label"])
+        ranks = self.replicas.gather((count, {n: int(own.max()) for n, own in lengths.items()}))
+        if not self._declared.handles_padding:
+            for name in clips:
+                longest = max(theirs[name] for _, theirs in ranks)
+                clips[name], lengths[name] = looped(clips[name], lengths[name], longest)
+
+        sizes = [size for size, _ in ranks]
+        draws = Draws(seed, self.replicas.rank, sizes, self.recipe.frames[1], self.device)
+        usual_draws = draws if self.recipe.augment and not self._augment else None
+        clips = prepared(clips, self._modalities, self._declared, usual_draws)
+        if not self._augment:
+            return clips, lengths, others
+        views = self._augment(
+            as_argument(clips), lengths=as_argument(lengths), draws=draws, batch=others
         )
+        clips = views if len(clips) > 1 else dict.fromkeys(clips, views)
+        copies = len(next(iter(clips.values()))) // count
+        return clips, *_map_tensors(lambda tensor: torch.cat([tensor] * copies), (lengths, others))
+
+    def _compute_losses(
+        self, output: Output, clips: ByModality, lengths: ByModality, batch: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        """The named terms, and their total as "loss"."""
+        logits = getattr(output, "logits", None)
+        if self._losses_are_default and logits is not None:
+            _check_logits(logits, self._classes)
+        wanted = batch if self._losses.takes("batch") else {"label": batch["label"]}
+        output, batch = self._whole_batch((_map_tensors(_widened, output), wanted), clips, lengths)
+        given = self._losses(output, labels=batch["label"], recipe=self.recipe, batch=batch)
+        named = given if isinstance(given, Mapping) else {"loss": given}
+        terms = {str(name): _scalar(name, value, self.device) for name, value in named.items()}
+        total: Any = terms["loss"] if "loss" in terms else sum(terms.values())
+        if not (isinstance(total, Tensor) and total.requires_grad):
+            raise UsageError(f"The loss of {self.recipe.model} depends on no weight that trains.")
+        return terms | {"loss": total}
+
+    @property
+    def _losses_are_default(self) -> bool:
+        return method_of(self.model, "training_losses") is None
+
+    def _whole_batch(self, values: Any, clips: ByModality, lengths: ByModality) -> Any:
+        """Join the ranks' tensors that have a row for each clip or frame, and average scalars.
+
+        Any other tensor stays this rank's own, as in a plain loop.
+        """
+        if self.replicas.rank.world_size == 1:
+            return values
+        count = len(next(iter(clips.values())))
+        rows = {count, *(count * own.shape[1] for own in clips.values())}
+        rows |= {int(own.sum()) for own in lengths.values()}
+
+        def shape_to_join(tensor: Tensor) -> tuple[int, ...] | None:
+            if tensor.ndim == 0:  # as a row for each clip, so that each rank has its due weight
+                return (count,) if tensor.is_floating_point() else None
+            is_joined = len(tensor) in rows and not isinstance(tensor, nn.Parameter)
+            return tuple(tensor.shape) if is_joined else None
+
+        own: list[tuple[int, ...] | None] = []
+        _map_tensors(lambda tensor: own.append(shape_to_join(tensor)), values)
+        by_tensor = zip(*self.replicas.gather(own), strict=True)
+
+        def join(tensor: Tensor) -> Tensor:
+            shapes: Any = next(by_tensor)
+            if None in shapes:
+                return tensor
+            if tensor.ndim == 0:
+                return all_gather_with_grad(tensor.expand(count), shapes).mean()
+            return all_gather_with_grad(tensor, shapes)
+
+        return _map_tensors(join, values)
+
+    def _update_weights(self) -> None:
+        recipe = self.recipe
+        self.replicas.average_gradients()
+        self.replicas.share_buffers()
+        if method_of(self.model, "configure_optimizer") is None:
+            densify_gradients(self.model)
+        if recipe.clip_norm:
+            self._scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip_norm)
+        factor = 1.0 if self.scheduler else rate_factor(recipe, self.steps_done)
+        with scaled_rates(self.optimizer, factor):
+            self.rate = float(self.optimizer.param_groups[0]["lr"] or 0)
+            self._scaler.step(self.optimizer)
+        self._scaler.update()
+        if self.scheduler:
+            self.scheduler.step()
+
+    def _usual_precision(self) -> str:
+        """Loss scaling, which float16 needs, works only on float32 weights."""
+        trained = (weight for weight in self.model.parameters() if weight.requires_grad)
+        suits_half = self._declared.half_precision and all(
+            w.dtype == torch.float32 for w in trained
+        )
+        return "float16" if self.device.type == "cuda" and suits_half else "float32"
 
     def state_dict(self) -> dict[str, Any]:
+        if self._batches_done % self.recipe.accumulate:
+            raise UsageError("Gradients are being accumulated. Save after an optimizer step.")
+        for part, digest in unsaved_digests(self.model).items():
+            if digest != self._unsaved[part]:
+                raise UsageError(
+                    f"{part} is declared unsaved, but training has changed it. Freeze its weights "
+                    "with requires_grad_(False), and keep its BatchNorm layers in eval mode."
+                )
+        optimizer = self.optimizer.state_dict()
         return {
             "step": self.steps_done,
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict()["state"],  # its settings are the recipe's
+            "model": saved_weights(self.model),
+            "unsaved": self._unsaved,
+            "optimizer": optimizer.pop("state"),
+            "optimizer_settings": optimizer,
             "scaler": self._scaler.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.steps_done = state["step"]
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
+        self._batches_done = state["step"] * self.recipe.accumulate
+        load_weights(self.model, state, "The checkpoint")
+        if self.scheduler:
+            self._replay_scheduler()
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        settings = state.get("optimizer_settings") or self.optimizer.state_dict()  # formats 1 and 2
+        # A copy, or the optimizer would go on to change the caller's tensors in place.
+        self.optimizer.load_state_dict(deepcopy({**settings, "state": state["optimizer"]}))
+        if self.scheduler:
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
         if state["scaler"]:  # empty unless it was saved in float16
             self._scaler.load_state_dict(state["scaler"])
 
+    def _replay_scheduler(self) -> None:
+        """A saved scheduler would hold on to the old length of a run that has been made longer."""
+        self.optimizer, self.scheduler = build_optimizer(self.model, self.recipe)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for _ in range(self.steps_done):
+                self.scheduler.step()  # type: ignore[union-attr]
 
-class _Losses(nn.Module):
-    """From clips to losses. It is one module so that ranks also share the weights of a loss."""
+    def close(self) -> None:
+        """Release any process group that the trainer made. Call this before leaving your own."""
+        self.replicas.close()
 
-    def __init__(
-        self, model: nn.Module, recipe: Recipe, classes: int, dtype: torch.dtype, compiled: bool
-    ) -> None:
-        super().__init__()
-        self.model, self._recipe, self._classes, self._dtype = model, recipe, classes, dtype
-        self._forward = Compiled(model.__call__) if compiled else model.__call__
 
-    def forward(self, clips: ByModality, lengths: ByModality, labels: Tensor) -> dict[str, Tensor]:
-        with torch.autocast(labels.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            output = run_model(self.model, self._forward, clips, lengths)
-        logits = getattr(output, "logits", None)
-        if logits is not None and (logits.ndim < 2 or logits.shape[1] < self._classes):
-            raise UsageError(
-                f"Logits are (N, classes) or (N, classes, parts), and there are {self._classes} "
-                f"subjects; got {tuple(logits.shape)}. The constructor gets it as `classes`."
-            )
-        parts: list[Any] = [
-            part if part is None else whole_batch(_widened(part)) for part in output
-        ]
-        whole = type(output)(*parts)
-        losses = method_of(self.model, "training_losses") or triplet_and_cross_entropy
-        terms = losses(whole, whole_batch(labels), self._recipe)
-        if isinstance(terms, Tensor):
-            return {"loss": terms}
-        return {**terms, "loss": torch.stack(list(terms.values())).sum()}
+def _for_data(recipe: Recipe, data: CCGR | int) -> tuple[Recipe, int, Modalities]:
+    """The recipe for the data's store, the number of subjects, and the recipe's modalities."""
+    if isinstance(data, CCGR):
+        recipe, classes, known = (
+            recipe.for_store(mini=data.mini),
+            len(data.subjects),
+            data.modalities,
+        )
+    elif recipe.depends_on_store:
+        raise UsageError(
+            "This recipe differs between CCGR-Mini and the full set, and a number of subjects does "
+            "not say which the data is. Call Trainer(recipe, ds, device), or give Recipe.paper "
+            "mini=True or mini=False."
+        )
+    else:
+        classes, known = data, MODALITIES
+    if absent := [name for name in recipe.modalities if name not in known]:
+        raise UsageError(f"The recipe trains on {absent[0]}. Give Trainer a dataset that loads it.")
+    return recipe, classes, {name: known[name] for name in recipe.modalities}
+
+
+def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Apply `function` to each tensor in nested tuples, named tuples, lists and dicts."""
+    nested = partial(_map_tensors, function)
+    if isinstance(value, Mapping):
+        return {key: nested(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = list(map(nested, value))
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() else tensor
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def _seed_generators(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(seed)
+def _check_logits(logits: Tensor, classes: int) -> None:
+    if logits.ndim < 2 or logits.shape[1] < classes:
+        raise UsageError(
+            f"Logits are (N, classes) or (N, classes, parts), and there are {classes} subjects; "
+            f"got {tuple(logits.shape)}. The constructor gets that number as `classes`."
+        )
 
 
-def _optimizer(recipe: Recipe, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
-    if not weights:
-        raise UsageError(f"{recipe.model} has no weights to train. Use embed_model to score it.")
-    if recipe.optimizer != "sgd":
-        adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
-        return adam(weights, recipe.rate, weight_decay=recipe.decay, fused=True)
-    sgd = torch.optim.SGD(weights, recipe.rate, momentum=0.9, weight_decay=recipe.decay, fused=True)
-    # Fused SGD leaves its momentum uninitialised if a float16 overflow skips the first step.
-    for weight in weights:
-        sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-    return sgd
+def _scalar(name: object, value: Any, device: torch.device) -> Tensor:
+    if isinstance(value, Real):
+        return torch.full((), float(value), device=device)
+    if not (isinstance(value, Tensor) and value.numel() == 1):
+        kind = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise UsageError(
+            f"training_losses returns a loss, or a dict of terms that are one number each; got "
+            f"{kind} for {name!r}."
+        )
+    return value.reshape(())

@@ -1,34 +1,28 @@
 """Scoring a model as it trains, on training subjects that it is never shown."""
 
-import math
 from collections.abc import Sequence
-from contextlib import closing
 from time import perf_counter
 
 import numpy as np
+import torch
+from torch import nn
 
-from ccgr_data._runtime.cores import cores
-from ccgr_data._runtime.ranks import current_rank, gather
-from ccgr_data._runtime.threads import read_ahead
+from ccgr_data import CCGR
+from ccgr_data._runtime.ranks import gather
 from ccgr_data.catalog import WALKS
 from ccgr_data.catalog.hashing import mix
-from ccgr_data.catalog.keys import CELLS, format_key
+from ccgr_data.catalog.keys import CELLS, Codes, format_key
 from ccgr_data.catalog.presets import lowest_hashes
 from ccgr_data.catalog.subjects import split_of
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import evaluate
-from ccgr_data.roots import Root
-from ccgr_data.training.distributed import share_buffers
-from ccgr_data.training.embedding import scoring_options
-from ccgr_data.training.held_out import whole_sequences
+from ccgr_data.training.data import codes_of
 from ccgr_data.training.inference import embed_samples
 from ccgr_data.training.run.record import Run, Subjects
-from ccgr_data.training.settings import Settings
-from ccgr_data.training.trainer import Trainer
+from ccgr_data.training.sources import scoring_options
 
-#: The share of a run's time that validation is given.
-SHARE = 0.02
 _MOST_SEQUENCES = 2048
+_TIMES_A_RUN, _FEWEST_STEPS_BETWEEN = 20, 100
 _SALT = 4  # the presets' draws use 1 to 3
 
 
@@ -46,62 +40,41 @@ def choose_subjects(selected: Sequence[int], count: int, seen: Subjects) -> Subj
     return tuple(sorted(unseen[np.argsort(mix(_SALT, unseen))[:count]].tolist()))
 
 
-class Validation:
+def choose_sequences(codes: Codes, subjects: Subjects) -> Codes:
+    """Some of each of these subjects' sequences, and about 2,000 in all."""
+    each = min(len(WALKS), max(4, _MOST_SEQUENCES // len(subjects)))
+    chosen = lowest_hashes(codes[np.isin(codes // CELLS, subjects)], _SALT, each)
+    if np.bincount(chosen // CELLS).max() < 2:
+        raise UsageError("Validation needs two sequences of a subject, but each has only one.")
+    return chosen
+
+
+def is_due(run: Run, step: int) -> bool:
+    """The steps follow from the run's record, so the best checkpoint is the same on any machine."""
+    every = run.validate_every or max(_FEWEST_STEPS_BETWEEN, run.recipe.steps // _TIMES_A_RUN)
+    return bool(run.validation) and (step % every == 0 or step == run.recipe.steps)
+
+
+def validate(
+    model: nn.Module, ds: CCGR, device: torch.device, precision: str, threads: int | None
+) -> dict[str, float]:
     """Retrieval as on Mini, on any store: two of each subject's sequences are the gallery."""
-
-    def __init__(self, run: Run, root: Root, settings: Settings, first_step: int) -> None:
-        chosen = {**run.filters, "subjects": run.validation, "world_size": 1}
-        self._ds = whole_sequences(run.recipe, root, settings, **chosen)
-        self._settings, self._last_step = settings, run.recipe.steps
-        each = min(len(WALKS), max(4, _MOST_SEQUENCES // len(run.validation)))
-        codes = lowest_hashes(self._ds._subset.codes, _SALT, each)
-        most = np.bincount(codes // CELLS).max()
-        if most < 2:
-            raise UsageError("Validation needs two sequences of a subject, but each has only one.")
-        self._gallery = list(map(format_key, lowest_hashes(codes, _SALT, 2 if most > 2 else 1)))
-        rank, world_size = current_rank()
-        self._keys = list(map(format_key, codes[rank::world_size]))
-
-        # Until it has been timed, a frame is taken to cost as much as it does in training.
-        rows = next(iter(self._ds._subset.rows.values()))
-        frames = rows["frames"][np.isin(rows["code"], codes)].sum()
-        self._cost_in_steps = frames / math.prod(run.recipe.batch) / np.mean(run.recipe.frames)
-        self._previous = (first_step, perf_counter())  # when training last went on
-
-    def is_due(self, step: int) -> bool:
-        """All ranks get the same answer. The last step always is."""
-        if step == self._last_step:
-            return True
-        if every := self._settings.validate_every:
-            return step % every == 0
-        # The steps since the last validation pay for this one, and those to come for the final one.
-        paid_for = SHARE * min(step - self._previous[0], self._last_step - step)
-        return step % self._settings.log_every == 0 and bool(paid_for >= self._cost_in_steps)
-
-    def score(self, trainer: Trainer) -> dict[str, float]:
-        began, model = perf_counter(), trainer.model
-        share_buffers(model)
-        threads = self._settings.threads or min(cores(), 4)
-        with closing(read_ahead(self._ds.__getitem__, self._keys, threads, 64)) as samples:
-            modalities, precision = trainer.recipe.modalities, self._settings.precision
-            own = list(embed_samples(model, samples, modalities, trainer.device, precision))
-        blocks = [block for share in gather(own) for block in share]
-        options = scoring_options(model, self._ds)
-        report = evaluate(
-            np.concatenate([rows for _, rows in blocks]),
-            [key for keys, _ in blocks for key in keys],
-            gallery=self._gallery,
-            metric=options["metric"],
-            flatten=options["flatten"],
-            device=trainer.device,
-        )
-        ended = perf_counter()
-        step, when = self._previous
-        seconds_a_step = (began - when) / (trainer.steps_done - step)
-        self._cost_in_steps = max(gather((ended - began) / seconds_a_step))
-        self._previous = (trainer.steps_done, ended)
-        return {
-            "validation_rank1": report.headline["rank1"],
-            "validation_map": report.headline["map"],
-            "validation_seconds": ended - began,
-        }
+    began, codes = perf_counter(), codes_of(ds)
+    own = list(embed_samples(model, ds.samples(threads=threads), ds.modalities, device, precision))
+    blocks = [block for share in gather(own) for block in share]
+    gallery = lowest_hashes(codes, _SALT, 2 if np.bincount(codes // CELLS).max() > 2 else 1)
+    options = scoring_options(model, ds)
+    report = evaluate(
+        np.concatenate([rows for _, rows in blocks]),
+        [key for keys, _ in blocks for key in keys],
+        gallery=list(map(format_key, gallery)),
+        metric=options["metric"],
+        flatten=options["flatten"],
+        device=device,
+    )
+    scores = {
+        "validation_rank1": report.headline["rank1"],
+        "validation_map": report.headline["map"],
+        "validation_seconds": perf_counter() - began,
+    }
+    return gather(scores)[0]  # the ranks must agree on which checkpoint is the best

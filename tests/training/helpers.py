@@ -14,7 +14,9 @@ TINY = ("--width=0.0625", "--batch=2x2", "--frames=2-4", "--device=cpu")
 
 
 def tiny(model="gaitbase", **changes):
-    return Recipe.paper(model, **{"width": 1 / 16, "batch": (2, 2), "frames": 4, **changes})
+    """The full set's recipe, unless `mini=None` leaves that to the store."""
+    small = {"width": 1 / 16, "batch": (2, 2), "frames": 4, "mini": False}
+    return Recipe.paper(model, **small | changes)
 
 
 def random_clips(model, lengths, seed=0):

@@ -2,15 +2,18 @@ import numpy as np
 import pytest
 import torch
 
-from ccgr_data import transforms
+from ccgr_data import UsageError
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.training.augment import Draws, augment_images, jitter_joints, perspectives
+from ccgr_data.modalities import MODALITIES
+from ccgr_data.training import Declaration, Recipe, Trainer
+from ccgr_data.training.augment import Draws, augment_clips, jitter_joints, perspectives
 
 ALONE = Rank(0, 1)
 
 
 def augmented(clips, seed, rank=ALONE):
-    return augment_images(clips, Draws(seed, rank, len(clips), 1, clips.device), transforms.crop)
+    draws = Draws(seed, rank, [len(clips)] * rank.world_size, 1, clips.device)
+    return augment_clips({"silhouette": clips}, MODALITIES, draws)["silhouette"]
 
 
 def test_a_perspective_takes_each_corner_from_its_inset():
@@ -36,7 +39,7 @@ def test_each_change_has_its_chance_and_its_limit():
         assert changed.float().mean() == pytest.approx(0.2, abs=0.04)
     assert 9.5 < step_right[~warped, 1].asin().rad2deg().abs().max() <= 10
     assert (step_right * step_down).sum(1)[~warped].abs().max() < 1e-3  # turned, not sheared
-    assert 46 / 64 - 0.01 < step_right.norm(dim=1).min() < 0.85
+    assert 45 / 64 - 0.01 < step_right.norm(dim=1).min() < 0.85
     untouched = ~(flipped | rotated | warped)
     torch.testing.assert_close(result[untouched], clips[untouched][..., 10:54], atol=1e-2, rtol=0)
 
@@ -59,9 +62,44 @@ def test_ranks_together_draw_what_one_process_draws():
 def test_two_views_move_only_the_joints_that_were_seen():
     poses = torch.rand(3, 5, 17, 3, generator=torch.manual_seed(0))
     poses[:, :, 4] = 0
-    draws = Draws(0, ALONE, 3, 8, poses.device)
+    draws = Draws(0, ALONE, [3], 8, poses.device)
     first, second = (jitter_joints(poses, draws) for _ in range(2))
     assert 0 < (first - poses).abs().max() < 0.2
     assert not torch.equal(first, second)
     assert torch.equal(first[..., 2], poses[..., 2])
     assert not second[:, :, 4].any()
+
+
+def test_left_corners_move_in_by_0_to_9_columns_and_right_ones_by_1_to_10(monkeypatch):
+    found = []
+    monkeypatch.setattr(
+        "ccgr_data.training.augment.perspectives",
+        lambda insets: found.append(insets) or perspectives(insets),
+    )
+    augmented(torch.zeros(1000, 1, 64, 64), 0)
+    columns = [set((corner * 64).round().tolist()) for corner in found[0].T]
+    assert columns == [set(range(10)), set(range(1, 11)), set(range(1, 11)), set(range(10))]
+
+
+def test_a_pose_is_flipped_and_rotated_with_its_image():
+    # The left wrist is a dot in the image, 15.5 pixels right of the centre and 9.5 above it.
+    images, poses = torch.zeros(200, 1, 64, 64), torch.zeros(200, 1, 17, 3)
+    images[..., 22, 47], poses[:, :, 9] = 1, torch.tensor([15.5, -9.5, 1])
+    draws = Draws(0, ALONE, [200], 1, images.device)
+    changed = augment_clips({"silhouette": images, "pose": poses}, MODALITIES, draws)
+    image, pose = changed["silhouette"][:, 0], changed["pose"][:, 0]
+    across, down = (image.sum(axis) / image.sum((1, 2))[:, None] for axis in (1, 2))
+    dots = torch.stack([across @ (torch.arange(44) - 21.5), down @ (torch.arange(64) - 31.5)], 1)
+    torch.testing.assert_close(pose[..., :2].sum(1), dots, atol=0.25, rtol=0)
+    assert torch.equal(pose[..., 2].argmax(1), torch.where(dots[:, 0] < 0, 10, 9))
+    assert (dots[:, 0] < 0).sum() > 20 and ((dots[:, 1] + 9.5).abs() > 1).sum() > 10
+
+
+def test_raw_poses_beside_images_are_refused():
+    class Raw(torch.nn.Linear):
+        declaration = Declaration(raw_pose=True)
+
+    arguments = {"model_args": {"in_features": 1, "out_features": 1}, "mini": False}
+    recipe = Recipe.paper(Raw, modality="silhouette,pose", augment=True, **arguments)
+    with pytest.raises(UsageError, match="cannot flip and rotate pose in step with silhouette"):
+        Trainer(recipe, 2, "cpu")

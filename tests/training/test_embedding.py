@@ -7,12 +7,9 @@ from torch import nn
 
 from ccgr_data import CCGR, UsageError, transforms
 from ccgr_data.evaluation import load_embeddings
-from ccgr_data.training import Settings, embed, embed_model, load_model, train
-from ccgr_data.training.inference import norms_folded
-from ccgr_data.training.models import MODELS
-from ccgr_data.training.weights import build_model
+from ccgr_data.training import Declaration, Recipe, Settings, embed, embed_model, load_model, train
 from tests import processes, trees
-from tests.training.helpers import make_store, random_clips, tiny
+from tests.training.helpers import make_store, tiny
 
 CPU = Settings(device="cpu", score=False)
 
@@ -83,7 +80,7 @@ def test_embed_model_takes_any_module_and_leaves_it_as_it_was(walkers, tmp_path)
 
 def test_an_overflow_in_half_precision_never_reaches_the_file(tmp_path):
     keys = [f"{601 + n:04d}/NM1/L1-000" for n in range(40)]
-    for key in keys:  # only the second overflows, and it is not among those that are tried first
+    for key in keys:  # only the second overflows
         bright = np.full((2, 64, 64), 255 if key == keys[1] else 51, np.uint8)
         trees.put(tmp_path / "tree", key, "silhouette", bright)
     model, ds = Mean(3e4), CCGR(make_store(tmp_path, []), split="test")
@@ -96,27 +93,80 @@ def test_an_overflow_in_half_precision_never_reaches_the_file(tmp_path):
     assert not (tmp_path / "b.npz").exists()
 
 
-def test_a_model_that_half_precision_does_not_suit_is_run_in_float32(walkers, tmp_path, capsys):
-    model, ds = Mean(1e-7), CCGR(walkers, split="test")
-    for zero in (model.layers[0].bias, model.layers[1].running_mean):
-        nn.init.zeros_(zero)
-    embed_model(model, ds, tmp_path / "a.npz", precision="float16")
-    exact = alone(model, ds).numpy()
-    assert load_embeddings(tmp_path / "a.npz").embeddings == pytest.approx(exact, rel=1e-5, abs=0)
-    assert "Embedding in float32" in capsys.readouterr().err
+class Autocast(Mean):
+    """Its embedding says which autocast it ran under."""
+
+    def forward(self, clips, lengths):
+        dtype = (
+            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+        )
+        signature = torch.full((len(clips), 1), torch.finfo(dtype).eps)
+        return torch.cat([signature, super().forward(clips, lengths).float()], 1)
 
 
-@pytest.mark.parametrize("name", MODELS)
-@torch.no_grad()
-def test_folding_batchnorm_changes_no_embedding(name):
-    model = build_model(tiny(name), 2).double()
-    clips, lengths = random_clips(name, [5, 3])
-    model(clips.double(), lengths)  # so that BatchNorm has statistics of its own
-    expected, keys = model.eval()(clips.double(), lengths).embeddings, list(model.state_dict())
-    with norms_folded(model):
-        assert not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
-        torch.testing.assert_close(model(clips.double(), lengths).embeddings, expected)
-    assert list(model.state_dict()) == keys
+def test_a_model_embeds_in_the_precision_asked_for_or_else_as_it_trained(walkers, tmp_path):
+    def autocast_of(name):
+        return load_embeddings(tmp_path / name).embeddings[0, 0]
+
+    recipe = Recipe.paper(Autocast, batch=(2, 2), frames=2, steps=1)
+    train(recipe, tmp_path, walkers, settings=Settings(device="cpu", precision="bfloat16"))
+    embed(tmp_path, tmp_path / "default.npz", model=Autocast, settings=CPU)
+    assert autocast_of("embeddings.npz") == autocast_of("default.npz") == 2**-7
+    for precision, eps in {"float16": 2**-10, "bfloat16": 2**-7, None: 2**-23}.items():
+        ds = CCGR(walkers, split="test")
+        embed_model(Autocast(), ds, tmp_path / "a.npz", device="cpu", precision=precision)
+        assert autocast_of("a.npz") == eps
+
+
+def test_only_a_model_that_declares_it_is_folded_and_never_in_place(run, walkers, tmp_path):
+    model, ds = load_model(run), CCGR(walkers, split="test", views="L1-000", covariates="BG")
+    layers = list(model.modules())
+    for precision in ("float32", "bfloat16"):
+        embed_model(model, ds, tmp_path / f"{precision}.npz", device="cpu", precision=precision)
+    exact, folded = (
+        load_embeddings(tmp_path / f"{n}.npz").embeddings for n in ("float32", "bfloat16")
+    )
+    assert 0 < np.linalg.norm(folded - exact) < 0.03 * np.linalg.norm(exact)
+    assert list(model.modules()) == layers
+
+
+class Flipping(Mean):
+    declaration = Declaration(metric="cosine")
+
+    def test_embeddings(self, clips, lengths):
+        return self(clips, lengths) + self(clips.flip(-1), lengths)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: torch.compile(model, backend="eager"),
+        nn.DataParallel,
+        lambda model: torch.optim.swa_utils.AveragedModel(nn.DataParallel(model)),
+    ],
+)
+def test_a_wrapped_model_embeds_as_the_bare_one(wrap, walkers, tmp_path):
+    model, ds = Flipping(), CCGR(walkers, split="test")
+    for name, given in (("bare", model), ("wrapped", wrap(model))):
+        embed_model(given, ds, tmp_path / f"{name}.npz", device="cpu")
+    bare, wrapped = (load_embeddings(tmp_path / f"{name}.npz") for name in ("bare", "wrapped"))
+    assert (wrapped.metric, wrapped.provenance.model) == ("cosine", "Flipping")
+    assert (wrapped.embeddings == bare.embeddings).all()
+
+
+def test_embed_model_restores_each_layers_mode_through_train(walkers, tmp_path):
+    calls = []
+
+    class Noting(Mean):
+        def train(self, mode=True):
+            calls.append(mode)
+            return super().train(mode)
+
+    model = Noting()
+    model.layers[1].eval()
+    embed_model(model, CCGR(walkers, split="test"), tmp_path / "a.npz")
+    assert calls == [False, True]
+    assert [layer.training for layer in model.modules()] == [True, True, True, False]
 
 
 ON_EACH_RANK = """

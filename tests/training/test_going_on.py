@@ -46,7 +46,7 @@ def test_repeating_a_finished_run_does_no_work_until_the_test_set_changes(
     times = {path: path.stat().st_mtime_ns for path in run.glob("[a-z]*")}
     with monkeypatch.context() as patch:
         patch.delattr(Trainer, "step")
-        patch.delattr(embedding, "write")
+        patch.delattr(embedding, "embed_samples")
         assert train(tiny(steps=1), run, root).to_dict() == report.to_dict()
     assert times == {path: path.stat().st_mtime_ns for path in run.glob("[a-z]*")}
     make_store(tmp_path / "data", ["0603/BG/L1-000"])
@@ -72,7 +72,7 @@ def test_init_keeps_the_classifier_only_for_the_same_subjects(crowd, tmp_path, s
 
 def test_init_from_another_network_names_the_first_misfit(crowd, tmp_path):
     train(tiny(steps=1), tmp_path / "first", crowd, settings=UNSCORED)
-    with pytest.raises(UsageError, match=r"does not fit gaitbase: its stem.0.weight is \(4, 1, 3"):
+    with pytest.raises(UsageError, match=r"does not fit GaitBase. size mismatch for stem.0.weight"):
         train(tiny(width=1 / 8), tmp_path / "second", crowd, init=tmp_path / "first")
 
 
@@ -111,25 +111,12 @@ def test_validating_does_not_change_what_is_learnt(crowd, tmp_path):
     assert often == once
 
 
-def test_validation_spaces_itself_by_what_it_costs(crowd, tmp_path, monkeypatch):
-    clock, step, evaluate = [0.0], Trainer.step, validation.evaluate
-
-    def taking(seconds, work):
-        def timed(*arguments, **options):
-            clock[0] += seconds
-            return work(*arguments, **options)
-
-        return timed
-
-    monkeypatch.setattr(validation, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(Trainer, "step", taking(1, step))
-    monkeypatch.setattr(validation, "evaluate", taking(1.5, evaluate))
-    settings = Settings(device="cpu", log_every=10, score=False)
-    train(tiny("geinet", steps=300), tmp_path, crowd, validate=2, settings=settings)
-    seconds = [
-        line["validation_seconds"] for line in read_log(tmp_path) if "validation_map" in line
-    ]
-    assert len(seconds) == 3 and sum(seconds) < 0.03 * clock[0]
+def test_the_recipe_alone_decides_when_to_validate(crowd, tmp_path):
+    train(tiny("geinet", steps=250), tmp_path, crowd, validate=2, settings=UNSCORED)
+    validated = [line["step"] for line in read_log(tmp_path) if "validation_map" in line]
+    assert validated == [100, 200, 250]
+    run = load_checkpoint(tmp_path).run.model_copy(update={"recipe": tiny(steps=80_000)})
+    assert [s for s in range(1, 9000) if validation.is_due(run, s)] == [4000, 8000]
 
 
 def test_two_ranks_validate_as_one_does(ccgr, crowd, tmp_path):

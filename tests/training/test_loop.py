@@ -95,7 +95,7 @@ def test_a_killed_run_resumes_with_the_losses_of_an_unbroken_one(ccgr, walkers, 
 
 @pytest.mark.parametrize(
     ("ranks", "number", "code"),
-    [(1, signal.SIGINT, 130), (1, signal.SIGTERM, 143), (2, signal.SIGTERM, 143)],
+    [(1, signal.SIGINT, 130), (1, signal.SIGUSR1, 128 + signal.SIGUSR1), (2, signal.SIGTERM, 143)],
 )
 def test_a_signal_to_any_rank_ends_the_step_and_saves_it(
     ccgr, walkers, tmp_path, ranks, number, code
@@ -112,7 +112,7 @@ def test_a_signal_to_any_rank_ends_the_step_and_saves_it(
 def test_dropout_and_batches_of_any_subjects_resume_exactly(walkers, tmp_path, model):
     settings = Settings(device="cpu", log_every=1, score=False, keep_every=1)
     train(tiny(model, steps=16), tmp_path / "unbroken", walkers, settings=settings)
-    for step in (6, 7, 8):  # a pass has 7 whole batches
+    for step in (1, 7):
         (folder := tmp_path / str(step)).mkdir()
         shutil.copy(kept_checkpoint(tmp_path / "unbroken", step), folder / "checkpoint.pt")
         train(tiny(model, steps=16), folder, walkers, settings=UNSCORED)
@@ -176,7 +176,7 @@ def test_embeddings_of_subjects_that_were_trained_on_say_so_in_every_report(
 def test_python_follows_the_stores_record_as_the_command_does(tmp_path, model):
     keys = [f"{s:04d}/{walk}/L1-000" for s in (1, 2, 601, 602) for walk in ("NM1", "BG")]
     root = make_store(tmp_path, keys, partition=Partition([], [], keys[4::2]), mini=True)
-    report = train(tiny(model, steps=1), tmp_path / "run", root)
+    report = train(tiny(model, steps=1, mini=None), tmp_path / "run", root)
     assert load_checkpoint(tmp_path / "run").run.recipe.optimizer == "sgd"
     assert (report.protocol, report.flatten) == ("retrieval", False)
 
@@ -224,7 +224,8 @@ def test_mini_gets_its_own_recipe_and_protocol(ccgr, tmp_path, has_gallery):
     recipe = load_checkpoint(run)[0].recipe
     assert (result.code, recipe.augment, recipe.drops) == (0, True, (6, 11, 13))
     assert ("Retrieval protocol" in result.out) == has_gallery
-    assert ("--partition CCGR-MINI.json" in result.err) != has_gallery
+    before_training = result.err.partition("Training gaitbase")[0]
+    assert ("--partition CCGR-MINI.json" in before_training) != has_gallery
 
 
 def test_minis_gallery_is_not_used_on_a_dense_store(tmp_path):
@@ -263,7 +264,8 @@ def test_credentials_reach_no_file_of_the_run(walkers, s3_server, tmp_path):
     ingest([walkers.parent / "tree"], Location(url, options))
     settings = Settings(loader={"storage_options": options})
     assert train(tiny(steps=1), tmp_path, url, settings=settings).sequences == 30
-    assert not any(options["secret"].encode() in path.read_bytes() for path in tmp_path.iterdir())
+    files = (path for path in tmp_path.rglob("*") if path.is_file())
+    assert not any(options["secret"].encode() in path.read_bytes() for path in files)
 
 
 @pytest.mark.parametrize(

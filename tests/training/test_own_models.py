@@ -48,10 +48,10 @@ def test_each_embedding_is_that_of_its_sequence_alone(walkers, tmp_path):
 
 def test_opening_a_run_imports_nothing_and_asks_for_the_model(ccgr, walkers, tmp_path):
     assert ccgr("train", walkers, *SMALL, *TWO_MODALITIES, "--out", tmp_path).code == 0
-    del sys.modules["ccgr_model_mine"]
+    del sys.modules["mine"]
     result = ccgr("embed", tmp_path, "--out", tmp_path / "a.npz")
     assert (result.code, "--model FILE.py:Mine" in result.err) == (2, True)
-    assert "ccgr_model_mine" not in sys.modules
+    assert "mine" not in sys.modules
     assert ccgr("embed", tmp_path, "--out", tmp_path / "a.npz", TWO_MODALITIES[0]).code == 0
     assert load_embeddings(tmp_path / "a.npz").embeddings.shape == (30, 6)
     with pytest.raises(UsageError, match="Cannot build Colours"):
@@ -63,7 +63,7 @@ def test_opening_a_run_imports_nothing_and_asks_for_the_model(ccgr, walkers, tmp
     [
         (["--model=absent.py:Mine"], "There is no file"),
         (["--model=absent:Mine"], "Cannot import 'absent'"),
-        ([f"--model={FILE}:Yours"], "has no class 'Yours'"),
+        ([f"--model={FILE}:Yours"], "defines no 'Yours'"),
         ([f"--model={FILE}"], "its file and class as mine.py:Mine"),
         ([*TWO_MODALITIES, "--model-arg=depth=3"], "Cannot build Mine(classes, size)"),
         ([*TWO_MODALITIES, "--model-arg=3"], "written like size=6"),

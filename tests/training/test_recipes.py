@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 from ccgr_data import UsageError
+from ccgr_data.training.optim import rate_factor
 from ccgr_data.training.recipe import Recipe
 
 SGD = ("sgd", 0.1, 5e-4, 240_000, (100_000, 140_000, 170_000))
@@ -41,7 +44,7 @@ def test_a_model_of_ones_own_gets_ordered_frames_and_unscaled_logits():
 def test_dependent_values_follow_a_change_unless_given():
     assert Recipe.paper(steps=240).drops == (100, 140, 170)
     assert Recipe.paper(steps=240, drops=[7]).drops == (7,)
-    assert Recipe.paper(steps=1).rate_at(0) == 0.1
+    assert Recipe.paper(steps=1).drops == ()
     assert Recipe.paper(optimizer="adam").rate == 1e-4
     assert Recipe.paper(optimizer="adam", rate=0.5).rate == 0.5
     assert Recipe.paper("gaitgraph", optimizer="adam").rate == 0.01
@@ -50,7 +53,7 @@ def test_dependent_values_follow_a_change_unless_given():
 
 def test_the_rate_drops_tenfold():
     recipe = Recipe.paper(steps=240)
-    rates = [recipe.rate_at(step) for step in (0, 99, 100, 140, 239)]
+    rates = [recipe.rate * rate_factor(recipe, step) for step in (0, 99, 100, 140, 239)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.001, 0.0001])
 
 
@@ -59,7 +62,9 @@ def test_one_cycle_follows_torchs():
     optimizer = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=1000)
     for step in range(999):
-        assert recipe.rate_at(step) == pytest.approx(schedule.get_last_lr()[0], abs=1e-4)
+        assert recipe.rate * rate_factor(recipe, step) == pytest.approx(
+            schedule.get_last_lr()[0], abs=1e-4
+        )
         optimizer.step()
         schedule.step()
 
@@ -75,7 +80,10 @@ def test_one_cycle_follows_torchs():
         ({"model": torch.nn.Linear(1, 1)}, "Give the class Linear and not an instance"),
         ({"model": dict}, "an nn.Module class"),
         ({"like": "mine"}, "Unknown model for like"),
-        ({"model_args": {"layer": torch.nn.ReLU()}}, "numbers, text and lists"),
+        ({"model_args": {"layer": torch.nn.ReLU()}}, "numbers, text, None.* got a ReLU"),
+        ({"model_args": {"sizes": [{1: Path("a")}]}}, "numbers, text, None.* got a .*Path"),
+        ({"lr": 1, "rate": 2}, "lr is another spelling of rate"),
+        ({"schedule": "cosine", "milestones": [5]}, "The cosine schedule has no drops"),
         ({"frames": (40, 20)}, "fewest to most"),
         ({"batch": (1, 16)}, "batch: .*2; got 1"),
         ({"steps": 0}, "steps: .*got 0"),
@@ -86,3 +94,29 @@ def test_one_cycle_follows_torchs():
 def test_a_bad_recipe_names_its_fault(changes, message):
     with pytest.raises(UsageError, match=message):
         Recipe.paper(**changes)
+
+
+def test_pytorchs_spellings_are_accepted():
+    recipe = Recipe.paper(optimizer="adam", lr=0.5, weight_decay=0.25, milestones=[3])
+    assert (recipe.rate, recipe.decay, recipe.drops) == (0.5, 0.25, (3,))
+
+
+@pytest.mark.parametrize("mini", [False, True])
+def test_a_copys_changes_hold_on_either_store(mini):
+    copy = Recipe.paper(torch.nn.Linear).model_copy(update={"seed": 7, "rate": 0.001})
+    chosen = copy.for_store(mini=mini)
+    assert (chosen.seed, chosen.rate, chosen.steps) == (7, 0.001, 80_000 if mini else 240_000)
+    with pytest.raises(UsageError, match="sede"):
+        copy.model_copy(update={"sede": 7})
+
+
+def test_warmup_and_cosine_follow_torchs():
+    recipe = Recipe.paper(steps=50, schedule="cosine", warmup=10)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
+    assert [rate_factor(recipe, step) for step in (0, 4, 9)] == pytest.approx([0.1, 0.5, 1])
+    for step in range(10, 50):
+        assert rate_factor(recipe, step) == pytest.approx(cosine.get_last_lr()[0])
+        optimizer.step()
+        cosine.step()
+    assert rate_factor(Recipe.paper(schedule="constant"), 200_000) == 1

@@ -1,13 +1,16 @@
 import errno
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
 
 from ccgr_data import DataError, UsageError
+from ccgr_data.ingest import ingest
 from ccgr_data.training import Settings, Trainer, load_model, read_log, train
 from ccgr_data.training.run.checkpoint import load_checkpoint
 from tests.training.helpers import TINY, make_store, tiny
@@ -18,7 +21,14 @@ UNSCORED = Settings(device="cpu", score=False)
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+    return {path.name: path.read_bytes() for path in folder.glob("[a-z]*.*")}
+
+
+@pytest.fixture(scope="module")
+def old_store(walkers, tmp_path_factory):
+    """The same members as the store that the released checkpoints trained on."""
+    ingest([walkers.parent / "tree"], folder := tmp_path_factory.mktemp("zstd"), codec="zstd")
+    return folder
 
 
 @pytest.fixture
@@ -39,18 +49,18 @@ def test_a_released_checkpoint_gives_the_embeddings_that_it_always_gave(path, ex
     assert load_model(path)(clip).embeddings[0, :, 5].tolist() == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_format_2_checkpoint_keeps_its_history_and_resumes(walkers, tmp_path):
+def test_a_format_2_checkpoint_keeps_its_history_and_resumes(old_store, tmp_path):
     shutil.copy(FORMAT_2, tmp_path / "checkpoint.pt")
     recipe, start = tiny(width=1 / 128, steps=3), load_checkpoint(tmp_path).run.start
-    train(recipe, tmp_path, walkers, init=start.path, settings=Settings(log_every=1))
+    train(recipe, tmp_path, old_store, init=start.path, settings=Settings(log_every=1))
     run = load_checkpoint(tmp_path).run
     assert [line["step"] for line in read_log(tmp_path)] == [3]
     assert (run.start.seen.real, run.extensions) == ((1, 2, 3), ((1, 1), (2, 2)))
 
 
-def test_a_format_1_checkpoint_resumes(walkers, tmp_path):
+def test_a_format_1_checkpoint_resumes(old_store, tmp_path):
     shutil.copy(FORMAT_1, tmp_path / "checkpoint.pt")
-    train(tiny(width=1 / 128, steps=3), tmp_path, walkers, settings=Settings(log_every=1))
+    train(tiny(width=1 / 128, steps=3), tmp_path, old_store, settings=Settings(log_every=1))
     assert [line["step"] for line in read_log(tmp_path)] == [2, 3]
 
 
@@ -74,7 +84,9 @@ def test_the_data_may_move_but_not_change(walkers, finished, tmp_path):
     train(tiny(steps=2), finished, moved, filters={"split": "train"}, settings=UNSCORED)
     assert files(finished)["log.jsonl"] == before["log.jsonl"]
     other = make_store(tmp_path, ["0001/BG/L1-000", "0002/BG/L1-000"])
-    with pytest.raises(UsageError, match=r"the data was 30 sequences .* now 2 sequences"):
+    with pytest.raises(
+        UsageError, match="of its 30 silhouette sequences of 3 subjects, 28 are missing"
+    ):
         train(tiny(steps=2), finished, other)
 
 
@@ -115,7 +127,7 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(ccgr, walkers, finished, d
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"format": 3, "run": {}}, "has format 3.*Upgrade"),
+        ({"format": 4, "run": {}}, "has format 4.*Upgrade"),
         ({"model": {}}, "no checkpoint of `ccgr train`"),
         ({"format": 1, "run": Path("an object")}, "no checkpoint of `ccgr train`"),
     ],
@@ -133,7 +145,46 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(ccgr, walkers, tmp_
         real(descriptor)
 
     monkeypatch.setattr(os, "fsync", fsync)
-    result = ccgr("train", walkers, *TINY, "--steps=2", "--out", tmp_path)
+    options = ["--steps=2", "--save-every=1", "--out", tmp_path]
+    result = ccgr("train", walkers, *TINY, *options)
     assert result.code == 1
     assert "checkpoint.pt: No space left on device. What was saved before is whole" in result.err
-    assert load_checkpoint(tmp_path).state["step"] == 0
+    assert load_checkpoint(tmp_path).state["step"] == 1
+
+
+def test_a_flipped_byte_gives_the_same_checkpoint_or_a_clear_error(tmp_path):
+    original, path = FORMAT_1.read_bytes(), tmp_path / "flipped.pt"
+    expected, random = load_checkpoint(FORMAT_1), np.random.default_rng(0)
+    directory = original.index(b"PK\x01\x02")  # the zip's own records have no checksum
+    places = [
+        *random.integers(len(original), size=150),
+        *random.integers(directory, len(original), 450),
+    ]
+    for place in places:
+        data = bytearray(original)
+        data[place] ^= 1 << random.integers(8)
+        path.write_bytes(data)
+        with suppress(DataError):
+            found = load_checkpoint(path)
+            assert found.run == expected.run
+            torch.testing.assert_close(
+                found.state["model"], expected.state["model"], rtol=0, atol=0
+            )
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_torchs_older_format_and_numpy_scalars_are_sound(tmp_path, is_zip):
+    contents = torch.load(FORMAT_2) | {"scheduler": {"lr": np.float64(0.1), "n": np.int32(2)}}
+    torch.save(contents, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
+    assert load_checkpoint(tmp_path / "a.pt").state["scheduler"] == {"lr": 0.1, "n": 2}
+
+
+def test_an_old_run_resumes_only_on_data_that_it_can_recognise(walkers, old_store, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    shutil.copy(FORMAT_1, run / "checkpoint.pt")
+    recipe = tiny(width=1 / 128, steps=3)
+    with pytest.raises(UsageError, match="ccgr ingest OLD_STORE --to NEW_STORE"):
+        train(recipe, run, walkers)
+    ingest([old_store], tmp_path / "copy")
+    train(recipe, run, tmp_path / "copy", settings=UNSCORED)
+    train(recipe, run, walkers, settings=UNSCORED)  # it now has a digest of the contents

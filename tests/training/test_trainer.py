@@ -1,14 +1,13 @@
-from functools import partial
-
 import pytest
 import torch
 
-from ccgr_data import UsageError
+from ccgr_data import CCGR, UsageError
+from ccgr_data.training.distributed import synchronise_batch_norms
 from ccgr_data.training.trainer import Trainer
 from ccgr_data.training.weights import build_model
 from tests import processes
 from tests.training import two_ranks
-from tests.training.helpers import random_batch, tiny
+from tests.training.helpers import make_store, random_batch, tiny
 
 CPU = torch.device("cpu")
 
@@ -16,13 +15,6 @@ CPU = torch.device("cpu")
 def test_two_ranks_give_the_loss_and_gradients_of_one_process(tmp_path):
     processes.ranks(2, "-m", "tests.training.two_ranks", tmp_path, "cpu")
     two_ranks.check(tmp_path, "cpu")
-
-
-def test_a_batch_that_the_ranks_cannot_share_evenly_is_refused(monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "3")
-    with pytest.raises(UsageError, match=r"2 x 2 .* 3 ranks"):
-        Trainer(tiny(), 2, CPU)
 
 
 def test_first_weights_depend_on_the_seed_alone():
@@ -65,12 +57,45 @@ def test_a_uint8_batch_trains_as_the_floats_do():
     assert first == second
 
 
-def test_training_goes_on_where_compiling_fails(monkeypatch, capsys):
+def test_a_failure_to_compile_is_an_error(monkeypatch):
     def no_compiler(graph, inputs):
         raise RuntimeError("no C compiler")
 
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
-    recipe = tiny("geinet")
-    batch = random_batch(recipe, [4] * 4)
-    assert Trainer(recipe, 2, CPU, compiled=True).step(batch) == Trainer(recipe, 2, CPU).step(batch)
-    assert "Compiling failed" in capsys.readouterr().err
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda call, **_: real(call, backend=no_compiler))
+    trainer = Trainer(tiny("geinet"), 2, CPU, compiled=True)
+    with pytest.raises(RuntimeError, match="no C compiler"):
+        trainer.step(random_batch(tiny(), [4] * 4))
+
+
+def test_the_dataset_decides_between_minis_recipe_and_the_full_sets(tmp_path):
+    ds = CCGR(make_store(tmp_path, ["0001/BG/L1-000", "0002/BG/L1-000"], mini=True))
+    assert Trainer(tiny(mini=None), ds, CPU).recipe.steps == 80_000
+    with pytest.raises(UsageError, match=r"differs between CCGR-Mini .* Trainer\(recipe, ds"):
+        Trainer(tiny(mini=None), 2, CPU)
+
+
+def test_the_schedule_scales_the_own_rates_of_a_replaced_optimizer():
+    recipe = tiny(steps=2, drops=[1])
+    trainer = Trainer(recipe, 2, CPU)
+    weights = [trainer.model.head.weight, trainer.model.neck.classifier.weight]
+    groups = [{"params": [weights[0]]}, {"params": [weights[1]], "lr": 2.0}]
+    trainer.optimizer = torch.optim.SGD(groups, 0.5)
+    for rates in ([0.5, 2.0], [0.05, 0.2]):
+        before = [weight.detach().clone() for weight in weights]
+        trainer.step(random_batch(recipe, [4] * 4))
+        for old, weight, rate in zip(before, weights, rates, strict=True):
+            torch.testing.assert_close(weight, old - rate * weight.grad)
+
+
+def test_only_plain_batchnorm_in_training_mode_is_synchronised():
+    class WithActivation(torch.nn.BatchNorm2d):
+        def forward(self, maps):
+            return super().forward(maps).relu()
+
+    plain, frozen = torch.nn.BatchNorm2d(2), torch.nn.BatchNorm2d(2).eval()
+    model = torch.nn.Sequential(torch.nn.Sequential(plain), WithActivation(2), frozen)
+    synchronise_batch_norms(model)
+    kinds = [type(layer) for layer in (model[0][0], model[1], model[2])]
+    assert kinds == [torch.nn.SyncBatchNorm, WithActivation, torch.nn.BatchNorm2d]
+    assert model[0][0].weight is plain.weight

@@ -22,8 +22,7 @@ def step(model, device, rank=0, world_size=1):
             layer.eval()
         if isinstance(layer, nn.Dropout):  # each rank draws its own
             layer.eval()
-    # The GPU's filler frames differ with the share, so there all clips are of one length.
-    batch = random_batch(recipe, [6, 3, 5, 4, 5, 3] if device == "cpu" else [6] * 6, device)
+    batch = random_batch(recipe, [6, 3, 5, 4, 5, 3], device)
     losses = trainer.step({name: value.chunk(world_size)[rank] for name, value in batch.items()})
     return losses, torch.cat([weight.grad.flatten() for weight in trainer.model.parameters()])
 

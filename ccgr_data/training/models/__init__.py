@@ -1,6 +1,7 @@
-"""The paper's baselines. Each is one file, and is built as `Model(classes, width=1.0)`."""
+"""The paper's baselines, and BiggerGait. Each is one file, and is built as `Model(classes)`."""
 
 from ccgr_data.training.models.base import GaitModel
+from ccgr_data.training.models.biggergait import BiggerGait
 from ccgr_data.training.models.cstl import CSTL
 from ccgr_data.training.models.declaration import Declaration, Output
 from ccgr_data.training.models.deepgaitv2 import DeepGaitV2
@@ -11,11 +12,13 @@ from ccgr_data.training.models.gaitgraph2 import GaitGraph2
 from ccgr_data.training.models.gaitpart import GaitPart
 from ccgr_data.training.models.gaitset import GaitSet
 from ccgr_data.training.models.geinet import GEINet
+from ccgr_data.training.models.registry import BASELINES, DEFAULT_MODEL, model_class
 
 __all__ = [
     "CSTL",
     "DEFAULT_MODEL",
     "MODELS",
+    "BiggerGait",
     "Declaration",
     "DeepGaitV2",
     "GEINet",
@@ -29,8 +32,5 @@ __all__ = [
     "Output",
 ]
 
-_BASELINES = (GaitBase, DeepGaitV2, GaitSet, GaitPart, GaitGL, GEINet, CSTL, GaitGraph, GaitGraph2)
-
-#: Each baseline by its name in lower case.
-MODELS: dict[str, type[GaitModel]] = {model.__name__.lower(): model for model in _BASELINES}
-DEFAULT_MODEL = "gaitbase"
+#: The paper's baselines, each by its name in lower case.
+MODELS = {name: model_class(name) for name in BASELINES}

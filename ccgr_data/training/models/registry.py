@@ -1,33 +1,32 @@
 """From what a user gives as `model` to its class."""
 
-import sys
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
-from types import ModuleType
 
 from torch import nn
 
-from ccgr_data._runtime.files import user_path
+from ccgr_data._runtime.user_imports import load
 from ccgr_data.errors import UsageError
-from ccgr_data.training.models import MODELS
 
-#: A baseline's name, a class, or where to find one: "mine.py:Mine" or "package.module:Mine".
+#: A built-in model's name, a class, or where to find one: "mine.py:Mine" or "pkg.net:Mine".
 Model = str | type[nn.Module]
+
+DEFAULT_MODEL = "gaitbase"
+
+_BASELINES = (
+    "GaitBase", "DeepGaitV2", "GaitSet", "GaitPart", "GaitGL", "GEINet", "CSTL", "GaitGraph",
+    "GaitGraph2",
+)  # fmt: skip
+#: The paper's models.
+BASELINES = tuple(name.lower() for name in _BASELINES)
+#: Each class's name by that of its file in this package, which is also the name that users give.
+BUILT_IN = {name.lower(): name for name in (*_BASELINES, "BiggerGait")}
 
 
 def model_class(given: Model) -> type[nn.Module]:
-    """Only ever call this on what the user gave, since it may run the code that it names."""
+    """This may run the code that `given` names, so never call it on text from a run's files."""
     found: object = given
     if isinstance(given, str):
-        place, colon, name = given.rpartition(":")
-        found = getattr(_module(place), name, None) if colon else MODELS.get(name.strip().lower())
-        if found is None and colon:
-            raise UsageError(f"{place} has no class {name!r}.")
-        if found is None:
-            raise UsageError(
-                f"Unknown model {given!r}. Choose from: {', '.join(MODELS)}. For your own, give "
-                "its class, or its file and class as mine.py:Mine."
-            )
+        found = load(given) if ":" in given else _built_in(given)
     if isinstance(found, nn.Module):
         raise UsageError(
             f"Give the class {type(found).__name__} and not an instance, so that the model can be "
@@ -39,25 +38,17 @@ def model_class(given: Model) -> type[nn.Module]:
 
 
 def name_of(model: type[nn.Module]) -> str:
-    """What a run calls the model. Only a baseline gets a baseline's name."""
+    """What a run calls the model. Only a built-in model gets a built-in name."""
     name = model.__name__
-    if MODELS.get(name.lower()) is model:
-        return name.lower()
-    return f"{name} (own)" if name.lower() in MODELS else name
+    if name.lower() not in BUILT_IN:
+        return name
+    return name.lower() if model is _built_in(name) else f"{name} (own)"
 
 
-def _module(place: str) -> ModuleType:
-    if not place.endswith(".py"):
-        try:
-            return import_module(place)
-        except (ModuleNotFoundError, TypeError, ValueError) as error:
-            raise UsageError(f"Cannot import {place!r}: {error}. A file ends in .py.") from None
-    path = user_path(place).resolve()
-    spec = spec_from_file_location(f"ccgr_model_{path.stem}", path)
-    if not (path.is_file() and spec and spec.loader):
-        raise UsageError(f"There is no file {path}.")
-    if str(path.parent) not in sys.path:  # as `python mine.py` would, for the files beside it
-        sys.path.append(str(path.parent))
-    sys.modules[spec.name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _built_in(given: str) -> type[nn.Module]:
+    if (name := given.strip().lower()) not in BUILT_IN:
+        raise UsageError(
+            f"Unknown model {given!r}. Choose from: {', '.join(BUILT_IN)}. For your own, give "
+            "its class, or its file and class as mine.py:Mine."
+        )
+    return getattr(import_module(f"{__package__}.{name}"), BUILT_IN[name])

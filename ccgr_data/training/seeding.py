@@ -1,0 +1,34 @@
+"""Seeding the global random generators, so that a model's randomness repeats and resumes."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from ccgr_data.catalog.hashing import mix
+
+
+def batch_seed(seed: int, number: int, rank: int | None = None) -> int:
+    """The seed of a run's numbered batch: for one rank's model, or for all ranks' augmentation."""
+    return (int(mix(seed, number)[0]) + (0 if rank is None else 1 + rank)) % 2**64
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch, NumPy and `random` for the block, and then give the caller's states back."""
+    gpus = [device] if device and device.type == "cuda" else []
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(gpus, device_type="cuda"):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
