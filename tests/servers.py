@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, and a proxy that counts, delays and breaks its traffic."""
+"""A real S3 server on loopback, and proxies that count, delay, break or refuse its traffic."""
 
 import asyncio
 import os
@@ -9,11 +9,12 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 from urllib.request import urlopen
 
 BUCKET = "ccgr"
@@ -176,3 +177,53 @@ def _refusal(fault):
     status, code = ("503 Slow Down", "SlowDown") if fault == "503" else ("403 No", "AccessDenied")
     body = f"<Error><Code>{code}</Code><Message>{fault}</Message></Error>"
     return f"HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+class Write(NamedTuple):
+    method: str
+    path: str
+    query: dict
+    headers: dict  # with lower-case names
+    size: int
+
+
+@contextmanager
+def gateway(upstream, on_write):
+    """Forwards to an S3 server, and yields storage options that lead through it.
+
+    `on_write(request)` sees each request that changes something. It may block, to make the request
+    late, or return a status and an error code, to refuse it.
+    """
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            url, headers = urlsplit(self.path), {k.lower(): v for k, v in self.headers.items()}
+            write = Write(self.command, url.path, parse_qs(url.query, True), headers, len(body))
+            if self.command not in ("GET", "HEAD") and (refusal := on_write(write)):
+                text = f"<Error><Code>{refusal[1]}</Code><Message>No</Message></Error>"
+                return self.answer(refusal[0], [], text.encode())
+            headers.pop("expect", None)
+            with closing(HTTPConnection(urlsplit(upstream).netloc)) as server:
+                server.request(self.command, self.path, body, headers)
+                reply = server.getresponse()
+                return self.answer(reply.status, reply.getheaders(), reply.read())
+
+        def answer(self, status, headers, body):
+            self.send_response_only(status)
+            fields = {"content-length": len(body)} | {k.lower(): v for k, v in headers}
+            for name in fields.keys() - {"transfer-encoding", "connection"}:
+                self.send_header(name, fields[name])
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield {"endpoint_url": f"http://127.0.0.1:{server.server_port}"}
+        finally:
+            server.shutdown()

@@ -13,13 +13,13 @@ import typer
 from ccgr_data.errors import CCGRError, UsageError
 
 _COMMANDS = (
-    "demo", "ingest", "verify", "info", "show", "catalog", "cache", "train", "embed", "evaluate",
-    "compare", "study", "export",
+    "demo", "ingest", "derive", "verify", "info", "show", "catalog", "cache", "train", "embed",
+    "evaluate", "compare", "study", "export",
 )  # fmt: skip
 
 
 def _app(wanted: Sequence[str]) -> typer.Typer:
-    """Only the wanted command gets its options, since those of training take torch to make."""
+    """Only the wanted command gets its options, because building the training ones needs torch."""
     app = typer.Typer(
         help="Convert, check, look at, train on and score the CCGR gait dataset.",
         no_args_is_help=True,

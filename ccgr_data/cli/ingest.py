@@ -9,12 +9,16 @@ import typer
 def command(
     sources: Annotated[
         list[str] | None,
-        typer.Argument(metavar="SOURCE...", help="Folders, zip files or plain tar files."),
+        typer.Argument(
+            metavar="SOURCE...",
+            help="Folders, zip files or plain tar files; or one store, local or remote, to copy.",
+        ),
     ] = None,
     to: Annotated[
         str | None,
         typer.Option(
-            metavar="ROOT", help="A folder or a URL. Default: $CCGR_ROOT, then your data folder."
+            metavar="ROOT",
+            help="The store's folder or URL. Default: $CCGR_ROOT, then your data folder.",
         ),
     ] = None,
     partition: Annotated[
@@ -26,22 +30,36 @@ def command(
     encoding: Annotated[
         str | None, typer.Option(help="The subject table's text encoding. Default: detected.")
     ] = None,
+    modality: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Also take the pickles and .npy files tagged NAME, as a modality."
+        ),
+    ] = None,
     codec: Annotated[
         str | None,
-        typer.Option(help="For a new store: zstd (the default, smaller) or lz4 (quicker to load)."),
+        typer.Option(
+            help="Compression for a new store: lz4 (faster to load; the default in a folder) "
+            "or zstd (smaller; the default for a URL)."
+        ),
     ] = None,
     mini: Annotated[
         bool | None,
-        typer.Option("--mini/--full", help="Which the data is. Default: judged by its keys."),
+        typer.Option(
+            "--mini/--full",
+            help="Whether the data is CCGR-Mini or the full set. Default: from its keys.",
+        ),
     ] = None,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Accept faulty files as gaps, and record them.")
     ] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Overwrite stored sequences with the sources' own.")
+        bool,
+        typer.Option("--replace", help="Overwrite stored sequences that differ from the sources'."),
     ] = False,
     trust_folders: Annotated[
-        bool, typer.Option("--trust-folders", help="Accept names that contradict their folders.")
+        bool,
+        typer.Option("--trust-folders", help="Accept file names that contradict their folders."),
     ] = False,
     list_ignored: Annotated[
         bool, typer.Option("--list-ignored", help="Write each ignored file's path to stdout.")
@@ -50,12 +68,13 @@ def command(
         bool, typer.Option("--list-faults", help="Write every fault to stdout.")
     ] = False,
 ) -> None:
-    """Convert the download into a store, or add to one. Run it again to carry on."""
+    """Convert the download into a store, add to a store, or copy one. Repeat it to resume."""
     from ccgr_data._runtime.progress import stderr
     from ccgr_data._runtime.ranks import joined
     from ccgr_data.errors import UsageError
     from ccgr_data.ingest import IncompleteIngestError, ingest
     from ccgr_data.ingest.source.faults import describe_faults
+    from ccgr_data.roots import DEMO, locate
 
     if not (sources or demographics or partition or mini is not None):
         raise UsageError(
@@ -64,11 +83,12 @@ def command(
     with joined() as rank:
         try:
             report = ingest(
-                sources or [],
+                [locate(DEMO) if source == DEMO else source for source in sources or ()],
                 to,
                 people=demographics,
                 encoding=encoding,
                 partition=partition,
+                modality=modality or (),
                 codec=codec,
                 mini=mini,
                 replace=replace,

@@ -1,6 +1,14 @@
-"""From the download, in any of its layouts, to a store."""
+"""Writing stores: from the download or another store, and from a user's function."""
 
+from ccgr_data.ingest.derive import derive, remove_derived
 from ccgr_data.ingest.ingest import ingest
-from ccgr_data.ingest.report import IncompleteIngestError, IngestReport
+from ccgr_data.ingest.report import DeriveReport, IncompleteIngestError, IngestReport
 
-__all__ = ["IncompleteIngestError", "IngestReport", "ingest"]
+__all__ = [
+    "DeriveReport",
+    "IncompleteIngestError",
+    "IngestReport",
+    "derive",
+    "ingest",
+    "remove_derived",
+]

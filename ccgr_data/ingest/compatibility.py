@@ -1,4 +1,4 @@
-"""What a store keeps to once it is made: its origin, its codec, and being Mini or the full set."""
+"""What is fixed once a store is made: its origin, its codec, and whether it is CCGR-Mini."""
 
 from collections.abc import Set
 
@@ -7,9 +7,9 @@ import numpy as np
 from ccgr_data.catalog.keys import Codes
 from ccgr_data.catalog.subjects import LAST_TRAIN_SUBJECT, split_of
 from ccgr_data.errors import UsageError
-from ccgr_data.store import Store
+from ccgr_data.store import Location, Store
 from ccgr_data.store.edition import is_surely_mini, walks_of
-from ccgr_data.store.format.codecs import DEFAULT_CODEC
+from ccgr_data.store.format.codecs import CODECS, Codec
 from ccgr_data.store.format.manifest import Origin
 from ccgr_data.store.partition import Partition
 
@@ -36,34 +36,35 @@ def check_modalities(store: Store | None, modalities: Set[str]) -> None:
 
 
 def origin_for(store: Store | None, synthetic: Set[bool]) -> Origin:
-    """`synthetic` says of each source whether it is marked so."""
+    """`synthetic` holds, for each source, whether it is marked as synthetic."""
     marks = {*synthetic, store.synthetic} if store else synthetic
     if len(marks) > 1:
         raise UsageError("Synthetic and real sequences cannot share a store. Use another root.")
     return "synthetic" if marks == {True} else "real"
 
 
-def codec_for(store: Store | None, asked: str | None) -> str:
-    if store is None:
-        return asked or DEFAULT_CODEC
+def codec_for(location: Location, store: Store | None, asked: str | None) -> Codec:
+    if store is None:  # decoding limits a local store's speed, and bytes limit a remote one's
+        return CODECS[asked or ("lz4" if location.folder else "zstd")]
     kept = next(iter(store.manifest.modalities.values())).codec
     if asked not in (None, kept):
         raise UsageError(
             f"A store keeps its codec, and {store.location} has {kept}; got {asked}. "
-            "Leave out --codec, or name a new root with --to."
+            f"Leave out --codec, or convert it: `ccgr ingest {store.location} --to NEW --codec "
+            f"{asked}`."
         )
-    return kept
+    return CODECS[kept]
 
 
 def mini_for(store: Store | None, offered: Codes, asked: bool | None) -> bool | None:
-    """What to record once the `offered` codes are added. None while they could be of either."""
+    """Whether the store is Mini once the `offered` codes are added. None if that is unclear."""
     if store is None:
         return is_surely_mini(offered) if asked is None else asked
     if not len(offered):  # nothing can be mixed, so this is how a record is corrected
         return store.manifest.mini if asked is None else asked
     stored = store.codes()
-    shape = is_surely_mini(stored)
-    recorded = shape if store.manifest.mini is None else store.manifest.mini
+    suggested = is_surely_mini(stored)
+    recorded = suggested if store.manifest.mini is None else store.manifest.mini
     together = np.union1d(stored, offered)
     if recorded is None:
         return is_surely_mini(together) if asked is None else asked
@@ -71,8 +72,8 @@ def mini_for(store: Store | None, offered: Codes, asked: bool | None) -> bool | 
         # Second views of Mini's walks show the full set, even when they come one at a time.
         touched = together[np.isin(walks_of(together), walks_of(offered))]
         found = is_surely_mini(touched if recorded else offered)
-        # More of the same shape is welcome in a store whose record overruled that shape.
-        asked = recorded if found in (None, shape) else found
+        # If the user overruled what the stored keys suggest, accept more keys like those.
+        asked = recorded if found in (None, suggested) else found
     if asked != recorded:
         raise UsageError(
             f"{store.location} holds {EDITIONS[recorded]}, and this would add "

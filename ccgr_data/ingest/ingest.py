@@ -1,4 +1,4 @@
-"""Ingest from start to finish: list the sources, build shards on all cores, commit."""
+"""Ingest from start to finish: survey the sources, build shards on all cores, commit."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,40 +7,45 @@ from typing import Any
 
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.files import AnyPath
+from ccgr_data._runtime.filters import Names
 from ccgr_data._runtime.progress import progress, stderr
 from ccgr_data._runtime.ranks import Rank
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.names import choose
+from ccgr_data.catalog.selection import as_list
 from ccgr_data.catalog.subjects import Person
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.ingest import compatibility
+from ccgr_data.ingest.from_files import FileSource
+from ccgr_data.ingest.from_store import StoreSource, as_store
 from ccgr_data.ingest.report import IncompleteIngestError, IngestReport
 from ccgr_data.ingest.source.archives import open_source
 from ccgr_data.ingest.source.faults import describe_faults
-from ccgr_data.ingest.source.listing import Listing
+from ccgr_data.ingest.source.listing import Listing, from_all
 from ccgr_data.ingest.subject_table import read_demographics
-from ccgr_data.ingest.survey import Survey, from_all, survey
-from ccgr_data.ingest.write.commit import Facts, commit, existing_store
-from ccgr_data.ingest.write.lock import locked
-from ccgr_data.ingest.write.repair import repair
-from ccgr_data.ingest.write.shards import Builder, Outcome
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.ingest.write.commit import existing_store
+from ccgr_data.ingest.write.shards import Builder, Job, Outcome
+from ccgr_data.ingest.write.update import is_filled, updating
+from ccgr_data.modalities import MODALITIES, Modality, modalities_named
 from ccgr_data.store import Location, Store
-from ccgr_data.store.format.codecs import CODECS
-from ccgr_data.store.format.manifest import FORMAT_VERSION, Gap
+from ccgr_data.store.format.codecs import CODECS, Codec
+from ccgr_data.store.format.manifest import Gap, Manifest
+from ccgr_data.store.io.location import without_secrets
 from ccgr_data.store.partition import Partition, read_partition
 from ccgr_data.store.urls import DEMO, Root, root_url
 
-_ALONE = Rank(0, 1)
+Source = AnyPath | Location
+ALONE = Rank(0, 1)
 
 
 def ingest(
-    sources: AnyPath | Iterable[AnyPath],
+    sources: Source | Iterable[Source],
     root: Root | Location = None,
     *,
     people: AnyPath | Mapping[int, Person] | None = None,
     encoding: str | None = None,
     partition: AnyPath | Partition | None = None,
+    modality: Names = (),
     codec: str | None = None,
     mini: bool | None = None,
     replace: bool = False,
@@ -48,20 +53,22 @@ def ingest(
     skip_bad: bool = False,
     list_ignored: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    rank: Rank = _ALONE,
+    rank: Rank = ALONE,
 ) -> IngestReport:
-    """Add the sources' sequences to the store at `root`, making it if need be.
+    """Add the sources' sequences to the store at `root`, creating it if need be.
 
         report = ingest("CCGR-MINI", "s3://lab/ccgr", partition="CCGR-MINI.json")
 
-    The options are those of `ccgr ingest`, with `people` for the subject table. If files are
-    faulty, the rest is stored and `IncompleteIngestError` is raised, unless `skip_bad` accepts the
-    gaps. With a `rank`, every rank of the process group must make this call.
+    The sources are folders and archives, or one other store. The options are those of
+    `ccgr ingest`, with `people` for the subject table. If files are faulty, the rest is stored and
+    `IncompleteIngestError` is raised, unless `skip_bad` accepts the gaps. With a `rank`, every rank
+    of the process group must make this call.
     """
     leader = rank.rank == 0
-    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    location = _writable(root, storage_options)
+    given = [sources] if isinstance(sources, str | os.PathLike | Location) else list(sources)
+    location = writable(root, storage_options)
     codec = None if codec is None else choose("codec", codec, CODECS)
+    extra = modalities_named(map(str, as_list(modality)))
     if isinstance(people, str | os.PathLike):
         table = read_demographics(people, encoding)
         people = table.people
@@ -73,44 +80,45 @@ def ingest(
         compatibility.check_split(partition)
 
     with ExitStack() as stack:
-        opened = [stack.enter_context(closing(open_source(path))) for path in paths]
-        for source in opened:
-            if location.folder and location.folder.is_relative_to(source.path):
-                raise UsageError(f"The store {location} cannot be inside the source {source.path}.")
-        listing = stack.enter_context(closing(Listing(opened, rank, trust_folders=trust_folders)))
-        found = survey(listing, rank, list_ignored=list_ignored)
-        if not found.files and (paths or not existing_store(location)):
-            raise _nothing_stored(paths, location, found.faults)
+        source: FileSource | StoreSource
+        if original := _source_store(given, location, extra, storage_options):
+            source = StoreSource(original, rank)
+            mini = original.manifest.mini if mini is None else mini
+        else:
+            listing = _list_files(stack, given, location, rank, trust_folders, extra)
+            source = FileSource(listing, rank, list_ignored=list_ignored)
+        found = source.survey
+        if not found.files and (given or not existing_store(location)):
+            raise _nothing_stored(given, location, found.faults)
+        if absent := set(extra) - found.modalities - {gap.modality for gap in found.faults}:
+            raise UsageError(
+                f"The sources have no files of {min(absent)}. Expected names like "
+                f"1/AS1/180_1.avi/180_1{min(absent)}-1-AS1.npy, or the same with .pkl."
+            )
 
-        lost = []
-        if leader:
-            location = stack.enter_context(locked(location))
-            lost = repair(location)
-        lost = from_all(rank, lost)[0]  # and no rank writes before the root is locked
-        store = existing_store(location)
+        update = stack.enter_context(updating(location, rank))
+        store = update.store
         compatibility.check_modalities(store, found.modalities)
-        codec = compatibility.codec_for(store, codec)
-        facts = _facts(store, found, people or {}, partition, mini)
+        modalities = source.modalities(store)
+        chosen = compatibility.codec_for(location, store, codec)
+        facts = {
+            "origin": compatibility.origin_for(store, found.synthetic),
+            "mini": compatibility.mini_for(store, found.codes, mini),
+            **_tables([store and store.manifest, source.manifest], people or {}, partition),
+        }
 
-        threads = cores() * (1 if location.folder else 2)  # uploads leave the cores idle
-        with progress("Converting", listing.size, show=leader) as advance:
-            build = Builder(location, store, CODECS[codec], advance, replace=replace).build
-            built = list(read_ahead(build, listing.shards(), threads, 4 * threads))
+        builder = Builder(update.location, store, chosen, replace=replace)
+        built = _build(source, modalities, chosen, builder, location, show=leader)
         outcomes = [outcome for own in from_all(rank, built) for outcome in own]
-        changed = sum(outcome.changed for outcome in outcomes)
-        faults = [
-            *found.faults,
-            *(fault for outcome in outcomes for fault in outcome.left_out.faults),
-        ]
-        faults += [gap for own in from_all(rank, listing.without_copy(lost)) for gap in own]
+        changed = sum(outcome.shard is not None for outcome in outcomes)
+        faults = [*found.faults, *(fault for one in outcomes for fault in one.left_out.faults)]
+        faults += [gap for own in from_all(rank, source.without_copy(update.lost)) for gap in own]
         faults.sort(key=lambda gap: gap.source)
         if store is None and not changed:
-            raise _nothing_stored(paths, location, faults)
-        needed = (MODALITIES[o.modality].since_format for o in outcomes if o.changed)
-        facts["version"] = max([facts["version"], *needed])
+            raise _nothing_stored(given, location, faults)
         if leader:
-            commit(location, outcomes, faults if skip_bad else (), codec, facts)
-        from_all(rank, None)
+            gaps = [*_copied_gaps(source.manifest, store), *(faults if skip_bad else ())]
+            update.commit(modalities, chosen, outcomes, gaps=gaps, **facts)
 
     if leader and faults:
         stderr.print("\n".join(describe_faults(faults)))
@@ -133,6 +141,95 @@ def ingest(
     return report
 
 
+def writable(root: Root | Location, storage_options: Mapping[str, Any] | None) -> Location:
+    if isinstance(root, Location):
+        return root
+    if (url := root_url(root)) == DEMO:
+        raise UsageError(
+            f"{DEMO} is read-only. Name another root; `ccgr ingest {DEMO} --to FOLDER` copies it."
+        )
+    return Location(url, storage_options)
+
+
+def _source_store(
+    sources: Sequence[Source],
+    root: Location,
+    extra: Sequence[str],
+    storage_options: Mapping[str, Any] | None,
+) -> Store | None:
+    store = next(filter(None, (as_store(source, storage_options) for source in sources)), None)
+    if store is None:
+        return None
+    if len(sources) > 1:
+        raise UsageError(f"{store.location} is a store. Ingest it alone, and then the others.")
+    if extra:
+        raise UsageError("--modality is for files. A store is copied with all its modalities.")
+    if store.location.is_same(root):
+        raise UsageError(f"{root} cannot be copied onto itself. Name another root with --to.")
+    return store
+
+
+def _list_files(
+    stack: ExitStack,
+    sources: Sequence[Source],
+    root: Location,
+    rank: Rank,
+    trust_folders: bool,
+    extra: Sequence[str],
+) -> Listing:
+    paths = [source for source in sources if not isinstance(source, Location)]
+    opened = [stack.enter_context(closing(open_source(path))) for path in paths]
+    for source in opened:
+        if root.folder and root.folder.is_relative_to(source.path):
+            raise UsageError(f"The store {root} cannot be inside the source {source.path}.")
+    listing = Listing(opened, rank, trust_folders=trust_folders, extra=extra)
+    return stack.enter_context(closing(listing))
+
+
+def _build(
+    source: FileSource | StoreSource,
+    modalities: Mapping[str, Modality],
+    codec: Codec,
+    builder: Builder,
+    root: Location,
+    *,
+    show: bool,
+) -> list[Outcome]:
+    def run(job: Job) -> Outcome:
+        if outcome := builder.finished(job):
+            advance(job.size)
+        return outcome or builder.build(job)
+
+    threads = cores() * (1 if root.folder else 2)  # uploads leave the cores idle
+    with progress("Converting", source.size, show=show) as advance:
+        return list(read_ahead(run, source.jobs(modalities, codec, advance), threads, 4 * threads))
+
+
+def _tables(
+    manifests: Sequence[Manifest | None], people: Mapping[int, Person], partition: Partition | None
+) -> dict[str, Any]:
+    """The subject table and the gallery. Later manifests win, and what the user gave wins last."""
+    everyone: dict[int, Person] = {}
+    gallery: Sequence[str] = ()
+    for manifest in filter(None, manifests):
+        everyone |= manifest.people
+        gallery = manifest.gallery or gallery
+    return {
+        "people": dict(sorted({**everyone, **people}.items())),
+        "gallery": (partition.gallery if partition else ()) or gallery,
+    }
+
+
+def _copied_gaps(source: Manifest | None, store: Store | None) -> list[Gap]:
+    """A source store's gaps, except those that the destination has already filled."""
+    gaps = list(source.gaps) if source else []
+    if store and gaps:
+        for modality in store.shards:
+            codes = store.rows(modality)["code"].copy()
+            gaps = [gap for gap in gaps if not is_filled(gap, modality, codes)]
+    return gaps
+
+
 def _describe_other_forms(outcomes: Sequence[Outcome]) -> str:
     first = next(outcome for outcome in outcomes if outcome.left_out.ignored)
     return (
@@ -142,40 +239,12 @@ def _describe_other_forms(outcomes: Sequence[Outcome]) -> str:
     )
 
 
-def _writable(root: Root | Location, storage_options: Mapping[str, Any] | None) -> Location:
-    if isinstance(root, Location):
-        return root
-    if (url := root_url(root)) == DEMO:
-        raise UsageError(f"{DEMO} is read-only. Name another root with --to.")
-    return Location(url, storage_options)
-
-
-def _facts(
-    store: Store | None,
-    found: Survey,
-    people: Mapping[int, Person],
-    partition: Partition | None,
-    mini: bool | None,
-) -> Facts:
-    old = store.manifest if store else None
-    # Format 1 stays as it is, for older releases, until it is told to record something new.
-    version = old.version if old and mini is None else FORMAT_VERSION
-    origin = compatibility.origin_for(store, found.synthetic)
-    mini = compatibility.mini_for(store, found.codes, mini)
-    return Facts(
-        version=version,
-        origin=origin,
-        mini=mini if version > 1 else None,
-        people=dict(sorted({**(old.people if old else {}), **people}.items())),
-        gallery=(partition.gallery if partition else ()) or (old.gallery if old else ()),
-    )
-
-
-def _nothing_stored(sources: Sequence[AnyPath], root: Location, faults: Sequence[Gap]) -> CCGRError:
+def _nothing_stored(sources: Sequence[Source], root: Location, faults: Sequence[Gap]) -> CCGRError:
     if not sources:
         return UsageError(f"There is no store at {root} yet. Name a source to make one from.")
+    names = (without_secrets(source) for source in sources)
     message = (
-        f"Found no sequences to store in {', '.join(map(str, sources))}. Expected files like "
+        f"Found no sequences to store in {', '.join(names)}. Expected files like "
         "1/AS1/180_1.avi/180_1sil-1-AS1.pkl. Archives must be named one by one."
     )
     if not faults:

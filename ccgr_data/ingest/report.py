@@ -1,4 +1,4 @@
-"""What an ingest did."""
+"""What `ingest` and `derive` did."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from ccgr_data.store.format.manifest import Gap
 class IngestReport:
     root: str
     mini: bool | None  #: what the manifest records
-    files: int  #: data files in the sources
+    files: int  #: data files in the sources, or shards of a source store
     size: int  #: their bytes
     changed: int  #: shards that are new or different
     unchanged: int
@@ -30,6 +30,21 @@ class IngestReport:
         )
 
 
+@dataclass(frozen=True)
+class DeriveReport:
+    root: str
+    modality: str
+    form: str  #: the type and shape of a sequence, such as `float16 (T, 512, 384)`
+    added: int  #: sequences that gained the modality
+    skipped: int  #: selected sequences that already had it
+
+    def __str__(self) -> str:
+        return (
+            f"{self.root}: added {self.modality}, {self.form}, to {self.added:,} sequences; "
+            f"{self.skipped:,} already had it."
+        )
+
+
 class IncompleteIngestError(DataError):
     """Faulty files were left out. All else is stored, and `report.faults` names them."""
 
@@ -40,5 +55,5 @@ class IncompleteIngestError(DataError):
     def __str__(self) -> str:
         return (
             f"Faulty files or folders left out: {len(self.report.faults):,}; --list-faults names "
-            "all. Mend them and run the same command again, or accept the gaps with --skip-bad."
+            "all. Fix them and run the same command again, or accept the gaps with --skip-bad."
         )

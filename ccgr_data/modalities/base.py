@@ -35,8 +35,6 @@ class Modality(ABC):
     is_image = False
     #: Whether its files may be AVI videos, which are stored as they are.
     may_be_video = False
-    #: The first version of the store format that has it.
-    since_format = 1
     #: Whether it has `draw`.
     can_draw = True
 

@@ -53,7 +53,6 @@ class Undescribed(Modality):
     """A new modality while its first arrays are read. It accepts frames of any numeric type."""
 
     expected = f"a numeric array (T, ...) with at most {MAX_FRAME_AXES} axes after T"
-    since_format = 3
     can_draw = False
 
     def __init__(self, name: str) -> None:

@@ -14,7 +14,6 @@ class Ratios(Companion):
     tags = ("ratios", "ratio")
     expected = "whole numbers (T, 2)"
     dtype = np.int64
-    since_format = 2
     describes = "rgb"
 
     def accepts(self, frame: Shape, dtype: np.dtype[Any]) -> bool:

@@ -1,11 +1,11 @@
-"""Remote files that appear whole or not at all."""
+"""Writing remote files, in ways that every object store supports."""
 
 import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
-from fsspec import AbstractFileSystem
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 if TYPE_CHECKING:
     from s3fs import S3FileSystem
@@ -13,30 +13,35 @@ if TYPE_CHECKING:
 
 @contextmanager
 def upload(fs: AbstractFileSystem, path: str) -> Iterator[BinaryIO]:
-    fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-    file = fs.open(path, "wb", autocommit=False)
-    try:
-        with file:
-            yield file
-    except BaseException:
-        file.discard()
-        raise
-    file.commit()
-    fs.invalidate_cache()
+    """Write a remote file, and leave nothing behind if the block fails.
 
-
-@contextmanager
-def upload_to_s3(fs: "S3FileSystem", path: str) -> Iterator[BinaryIO]:
-    """A file under one block is a single PUT. `autocommit=False` would make it three requests."""
+    A kill may leave part of the file. fsspec's `autocommit=False` would not prevent that: Azure's
+    filesystem ignores it, and Hugging Face's refuses it. `Location.move` is the atomic step.
+    """
     file = fs.open(path, "wb")
     try:
         yield file
         file.close()
     except BaseException:
-        file.closed = True  # or the garbage collector would close it, and so publish it
-        with suppress(OSError):
-            file.discard()
+        with suppress(Exception):
+            _discard(fs, file, path)
         raise
+
+
+def _discard(fs: AbstractFileSystem, file: BinaryIO, path: str) -> None:
+    if isinstance(file, AbstractBufferedFile):
+        file.closed = True  # or the garbage collector would close it, which uploads it
+        file.discard()
+    else:
+        file.close()
+        fs.rm_file(path)
+
+
+def replace_on_s3(fs: "S3FileSystem", path: str, to: str) -> None:
+    """S3 has no rename. A copy also appears in one step, and fails if its source has gone."""
+    keys = {f"CopySource{k}": v for k, v in fs.s3_additional_kwargs.items() if "SSECustomer" in k}
+    fs.cp_file(path, to, **keys)
+    fs.rm_file(path)
 
 
 def abort_uploads(fs: "S3FileSystem", root: str, is_ours: Callable[[str], bool]) -> None:

@@ -12,7 +12,7 @@ from ccgr_data.ingest import ingest
 from ccgr_data.store import Location, Store
 from ccgr_data.verify import verify
 from tests import trees
-from tests.store.test_format import FORMAT_1
+from tests.store.test_format import FORMAT_1, FORMAT_2
 from tests.trees import put, store_files, write_tree
 
 
@@ -39,23 +39,23 @@ def add(tmp_path_factory, tmp_path):
     return run
 
 
-def test_lz4_gives_the_same_sequences_and_the_store_keeps_it(add):
-    add(trees.KEYS[:3], codec="lz4")
+def test_a_store_keeps_its_codec(add):
+    add(trees.KEYS[:3], codec="zstd")
     add(trees.KEYS[3:6])
     store = add(trees.KEYS[:6], "parsing")
-    assert [contents.codec for contents in store.manifest.modalities.values()] == ["lz4", "lz4"]
+    assert [contents.codec for contents in store.manifest.modalities.values()] == ["zstd", "zstd"]
     assert verify(store.location.folder).ok
     ds = CCGR(store.location.folder, modality=["parsing", "pose"])
     for sample, key in zip(ds, trees.KEYS[:6], strict=True):
         for modality in ("parsing", "pose"):
             np.testing.assert_array_equal(sample[modality], trees.expected(key, modality))
-    with pytest.raises(UsageError, match=r"has lz4; got zstd.*--to"):
-        add(trees.KEYS[6:7], codec="zstd")
+    with pytest.raises(UsageError, match=r"has zstd; got lz4.*--to"):
+        add(trees.KEYS[6:7], codec="lz4")
 
 
 def test_an_unfinished_store_in_another_codec_is_made_again(tmp_path, tree, root):
     store = Location(tmp_path / "store")
-    ingest([tree], store, codec="lz4")
+    ingest([tree], store, codec="zstd")
     for published in ("manifest.json", ".ingest/published"):
         (store.folder / published).unlink()
     ingest([tree], store, people=trees.PEOPLE)
@@ -123,20 +123,20 @@ def test_the_record_can_be_overruled_and_corrected(add, ccgr, tmp_path):
     assert not Store(Location(tmp_path / "store")).mini
 
 
-def test_format_1_is_extended_as_it_is(add, tmp_path):
-    shutil.copytree(FORMAT_1, tmp_path / "store")
-    (tmp_path / "new").mkdir()
-    (tmp_path / "new/SYNTHETIC.txt").touch()
-    root = Location(tmp_path / "store")
-    ingest([write_tree(tmp_path / "new", ["0001/CL/L1-000"], ["pose"])], root)
-    document = json.loads((root.folder / "manifest.json").read_text())
-    assert document.keys() == json.loads((FORMAT_1 / "manifest.json").read_text()).keys()
-    assert (document["version"], list(document["modalities"]["pose"])) == (1, ["index", "shards"])
-    store = Store(root)
-    assert (store.mini, store.recorded_frame_shapes("pose")) == (True, None)
-    assert len(store.frame_shapes("pose", store.rows("pose"))[56,]) == 4
-    assert (add([], mini=False).manifest.version, Store(root).mini) == (2, False)
-    assert verify(root.folder).ok
+@pytest.mark.parametrize("old", [FORMAT_1, FORMAT_2])
+def test_an_old_format_is_upgraded_when_it_is_written_to(tmp_path, old):
+    root = Location(shutil.copytree(old, tmp_path / "store"))
+    before = CCGR(old, modality="pose", split="all")
+    state = before.state_dict()
+
+    source = write_tree(tmp_path / "new", ["0001/CL/L1-000"], ["pose"])
+    (source / "SYNTHETIC.txt").touch()
+    ingest(source, root)
+    assert (Store(root).manifest.version, verify(root.folder).ok) == (3, True)
+    assert len(CCGR(root.folder, modality="pose", split="all")) == 4
+    after = CCGR(root.folder, modality="pose", split="all", keys=before.table["key"])
+    assert after.contents_digest() == before.contents_digest()
+    after.load_state_dict(state)
 
 
 @pytest.mark.parametrize("codec", ["zstd", "lz4"])

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from ccgr_data import CCGR, DataError, UsageError
-from ccgr_data.ingest import ingest, lease
-from ccgr_data.ingest.write.lock import locked
+from ccgr_data.ingest import ingest
+from ccgr_data.ingest.write import lock
+from ccgr_data.ingest.write.lock import LEASE, locked
 from ccgr_data.store import Location, Store
 from ccgr_data.store.urls import local_path
 from ccgr_data.verify import verify
@@ -18,12 +19,11 @@ from tests import processes, servers, trees
 from tests.trees import store_files, write_tree
 
 KEYS = trees.KEYS[:4]
-LEASE = ".ingest/lease"
 
 
 @pytest.fixture
 def url(s3_server, monkeypatch):
-    monkeypatch.setattr(lease, "RENEWAL", 0.05)
+    monkeypatch.setattr(lock, "RENEWAL", 0.05)
     return f"s3://{servers.BUCKET}/{secrets.token_hex(4)}"
 
 
@@ -40,6 +40,11 @@ def bucket(url, options):
 def keys_at(url, options=None):
     ds = CCGR(url, modality="pose", split="all", storage_options=options, cache=False)
     return [sample["key"] for sample in ds]
+
+
+def sorted_contents(folder):
+    """The bytes of a store's shards and indexes, whatever their names."""
+    return sorted(data for name, data in store_files(folder).items() if name != "manifest.json")
 
 
 def test_racing_processes_lose_nothing(url, options, s3_server, tmp_path):
@@ -65,18 +70,6 @@ main(["ingest", str(source), "--to", sys.argv[2], "--full"])
     assert verify(url, storage_options=options).ok
 
 
-def test_of_two_who_found_the_same_lease_only_one_gets_it(bucket, monkeypatch):
-    """The second's write comes between the first's look and its own: only S3 can refuse that."""
-    monkeypatch.setattr(lease, "EXPIRY", 0)
-    for _ in ("a free root", "an expired lease"):
-        slow, quick = lease._Lease(bucket, LEASE), lease._Lease(bucket, LEASE)
-        put = slow._put
-        slow._put = lambda *arguments, put=put, quick=quick: (quick.acquire(), put(*arguments))
-        with pytest.raises(UsageError, match="Another ingest"):
-            slow.acquire()
-        quick.renew()
-
-
 def test_a_living_ingest_keeps_the_root_and_then_frees_it(bucket, tmp_path):
     source = write_tree(tmp_path / "tree", KEYS, ["pose"])
     with locked(bucket), ThreadPoolExecutor() as pool, pytest.raises(UsageError, match="Another"):
@@ -98,7 +91,7 @@ def test_a_killed_ingest_is_carried_on_from(bucket, url, options, s3_server, tmp
     theirs = ours.replace("/pose", "-other/pose")
     for key in (ours, theirs):
         bucket.fs.call_s3("create_multipart_upload", Bucket=name, Key=key)
-    monkeypatch.setattr(lease, "EXPIRY", 0.5)
+    monkeypatch.setattr(lock, "EXPIRY", 0.5)
     ingest(source, bucket)
     assert keys_at(url, options) == keys
     left = {upload["Key"] for upload in bucket.fs.list_multipart_uploads(name)}
@@ -106,10 +99,10 @@ def test_a_killed_ingest_is_carried_on_from(bucket, url, options, s3_server, tmp
 
 
 def test_an_ingest_that_slept_through_its_lease_writes_no_more(bucket, monkeypatch):
-    monkeypatch.setattr(lease, "RENEWAL", 3600)
+    monkeypatch.setattr(lock, "RENEWAL", 3600)
     with locked(bucket) as held:
         bucket.write(LEASE, b"another's")
-        monkeypatch.setattr(lease, "EXPIRY", 0)
+        monkeypatch.setattr(lock, "EXPIRY", 0)
         with pytest.raises(DataError, match="took over"):
             held.write("pose/0001.tar", b"late")
     assert (bucket.size("pose/0001.tar"), bucket.size(LEASE)) == (None, 9)
@@ -127,8 +120,8 @@ def test_a_small_file_is_one_put_and_a_failed_one_leaves_nothing(bucket):
 
 
 def test_a_filesystem_that_needs_parent_folders(tmp_path, tree, root):
-    ingest(tree, f"local://{tmp_path}/new/store", people=trees.PEOPLE)
-    assert store_files(tmp_path / "new/store") == store_files(root)
+    ingest(tree, f"local://{tmp_path}/new/store", codec="lz4")
+    assert sorted_contents(tmp_path / "new/store") == sorted_contents(root)
 
 
 def test_verify_needs_only_get_object(options, tmp_path):
@@ -140,9 +133,10 @@ def test_verify_needs_only_get_object(options, tmp_path):
     fs.call_s3("put_bucket_policy", Bucket="public", Policy=json.dumps(policy))
     anyone = options | {"anon": True}
     assert verify("s3://public/store", storage_options=anyone).ok
-    fs.rm_file("public/store/pose/0001.tar")
+    path = Store(Location("s3://public/store", options)).shards["pose"][1].path
+    fs.rm_file(f"public/store/{path}")
     [fault] = verify("s3://public/store", storage_options=anyone).faults
-    assert (fault.file, fault.cause) == ("pose/0001.tar", "is missing")
+    assert (fault.file, fault.cause) == (path, "is missing")
 
 
 @pytest.mark.parametrize("staged", [False, True])

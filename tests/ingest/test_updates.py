@@ -50,9 +50,12 @@ def test_a_changed_file_is_noticed(tmp_path, request, remote):
     np.testing.assert_array_equal(kept, array_for(KEYS[0], "silhouette"))
     assert ingest(source, url, storage_options=options, replace=True).changed == 1
     np.testing.assert_array_equal(CCGR(url, storage_options=options)[0]["silhouette"], changed)
-    ingest([source], Location(tmp_path / "fresh"))
-    listed = Location(url, options).sizes("silhouette")
-    assert listed == Location(tmp_path / "fresh").sizes("silhouette")
+    contents = Store(Location(url, options)).contents("silhouette")
+    named = {file.path for file in (contents.index, *contents.shards)}
+    assert Location(url, options).sizes("silhouette").keys() == named
+    assert (contents.codec, "silhouette/0001.tar" in named) == (
+        ("zstd", False) if remote else ("lz4", True)
+    )
     assert verify(url, storage_options=options).ok
 
 
@@ -154,7 +157,7 @@ def test_a_killed_process_is_carried_on_from(tmp_path):
         assert process.poll() is None
     process.send_signal(signal.SIGKILL)
     process.communicate()
-    done = (store / "silhouette/0005.tar").stat().st_mtime_ns
+    [done] = (path.stat().st_mtime_ns for path in store.glob("silhouette/0005*"))
     ingest([source], Location(store))
     assert (store / "silhouette/0005.tar").stat().st_mtime_ns == done
     assert CCGR(store).table["key"].to_pylist() == keys

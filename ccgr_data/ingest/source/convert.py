@@ -11,12 +11,8 @@ from ccgr_data.errors import CCGRError, DataError
 from ccgr_data.ingest.source.archives import SourceFile
 from ccgr_data.ingest.source.faults import LeftOut, gap, printable
 from ccgr_data.ingest.source.unpickle import OtherFormError, load_array
-from ccgr_data.modalities import MODALITIES
 from ccgr_data.modalities.base import Array, Companion, Modality, Shape
-from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.limits import check_limits
-from ccgr_data.store.format.members import decode_array, encode_array, is_video
-from ccgr_data.store.format.shards import Encoded
 from ccgr_data.store.format.video import count_frames, video_frame_shape
 
 
@@ -93,24 +89,3 @@ def same_sequence(one: Array | Video, other: Array | Video) -> bool:
     if isinstance(one, Video) or isinstance(other, Video):
         return type(one) is type(other) and one == other
     return np.array_equal(one, other, equal_nan=True)
-
-
-def convert_copies(
-    modality: str, codec: Codec, code: int, files: Sequence[SourceFile], left: LeftOut
-) -> Encoded | None:
-    found = read_copies(MODALITIES[modality], code, files, left)
-    if found is None:
-        return None
-    if isinstance(found, Video):
-        return Encoded(code, found.frames, found.frame_shape, found.data)
-    return Encoded(code, len(found), found.shape[1:], encode_array(found, codec))
-
-
-def same_contents(modality: str, codec: Codec, one: Encoded, other: Encoded) -> bool:
-    """Two versions of a compressor may give different bytes for one array."""
-    if one.member == other.member:
-        return True
-    if is_video(one.member) or is_video(other.member):
-        return False
-    arrays = [decode_array(modality, sequence.member, codec) for sequence in (one, other)]
-    return np.array_equal(arrays[0], arrays[1], equal_nan=True)

@@ -1,1 +1,1 @@
-"""Writing a store safely: shards, commits, repairs and the lock."""
+"""Writing a store safely. Start at `update.py`; `names.py` says why late writes do no harm."""

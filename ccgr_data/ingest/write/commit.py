@@ -1,36 +1,30 @@
 """Moving a store from one manifest to the next, so that a kill at any moment leaves a whole one."""
 
 import hashlib
+import secrets
 import zlib
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatch
+from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import TypedDict
 
 import numpy as np
 
-from ccgr_data.catalog.keys import Codes, parse_key
-from ccgr_data.catalog.subjects import Person
+from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.errors import DataError
-from ccgr_data.ingest.leftovers import packed_codes
-from ccgr_data.ingest.receipts import JOURNAL, IndexedShard, read_receipts, shard_path
-from ccgr_data.ingest.write.shards import Outcome
-from ccgr_data.modalities import MODALITIES
+from ccgr_data.ingest.write import names
+from ccgr_data.ingest.write.receipts import IndexedShard
 from ccgr_data.store import Location, NoStoreError, Store
 from ccgr_data.store.format.index import encode_index, rows_of
-from ccgr_data.store.format.manifest import MANIFEST, Contents, Gap, Index, Manifest, Origin
+from ccgr_data.store.format.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    Index,
+    Manifest,
+    Shard,
+    parse_manifest,
+)
 
-PUBLISHED = f"{JOURNAL}/published"
-
-
-class Facts(TypedDict):
-    """The manifest's fields that do not follow from the shards."""
-
-    version: int
-    origin: Origin
-    mini: bool | None
-    people: Mapping[int, Person]
-    gallery: Sequence[str]
+PUBLISHED = f"{names.JOURNAL}/published"
+_DRAFT = f"{names.JOURNAL}/manifest-"
 
 
 def existing_store(location: Location) -> Store | None:
@@ -40,51 +34,75 @@ def existing_store(location: Location) -> Store | None:
         return None
 
 
-def commit(
-    location: Location, outcomes: Sequence[Outcome], gaps: Sequence[Gap], codec: str, facts: Facts
-) -> None:
-    """Publish the changed shards, the facts and any new gaps."""
-    store = existing_store(location)
-    old = store.manifest if store else None
-    modalities = dict(old.modalities) if old else {}
-    old_gaps = list(old.gaps) if old else []
-    for modality in MODALITIES:
-        changed = [o.subject for o in outcomes if o.changed and o.modality == modality]
-        if not changed:
-            continue
-        shards = stored_shards(store, modality) if store and modality in modalities else {}
-        for receipt in read_receipts(location, modality, changed):
-            if receipt is None:
-                raise DataError(
-                    f"A new shard is not in {location}. Do all ranks see the same folder?"
-                )
-            shards[receipt.shard.subject] = receipt.indexed()
-        modalities[modality] = write_index(location, modality, codec, shards, facts["version"])
-        codes = np.concatenate([shards[subject].rows["code"] for subject in sorted(changed)])
-        old_gaps = [gap for gap in old_gaps if not _is_filled(gap, modality, codes)]
-    if not modalities:
-        return
-    distinct = {(gap.source, gap.modality): gap for gap in (*old_gaps, *gaps)}
-    new = Manifest.model_validate(
-        {
-            **facts,
-            "modalities": {name: modalities[name] for name in MODALITIES if name in modalities},
-            "gaps": sorted(distinct.values(), key=lambda gap: gap.source),
-            "unknown": old.unknown if old else {},
-        }
+def current_manifest(location: Location) -> Manifest | None:
+    data = location.read(MANIFEST)
+    return None if data is None else parse_manifest(data, f"{location}/{MANIFEST}")
+
+
+def taken_over(location: Location) -> DataError:
+    return DataError(
+        f"Another ingest or derive took over {location} while this one was running. "
+        "The store is whole. Run this one again when that has ended."
     )
-    if new != old:
-        location.write(MANIFEST, new.to_bytes())
-        location.write(PUBLISHED, b"This root has had a manifest.\n")
-        unstage(location, new)
-    for modality, contents in new.modalities.items():
-        for name in location.sizes(modality).keys() - {contents.index.path}:
-            if name.endswith(".staged") or fnmatch(name, f"{modality}/index-*.parquet"):
-                location.remove(name)
+
+
+def publish(location: Location, old: Manifest | None, new: Manifest) -> Manifest:
+    """Replace the manifest with `new` in today's format, provided that it is still `old`.
+
+    This is a compare-and-swap that needs no conditional write. Each writer leaves a draft, deletes
+    all other drafts, compares, and then has the server move its draft into place. If two writers
+    overlap, one deletes the other's draft, so that writer's move fails however late it arrives.
+    """
+    new = new.model_copy(update={"version": FORMAT_VERSION})
+    draft = f"{_DRAFT}{secrets.token_hex(8)}.json"
+    location.write(draft, new.to_bytes())
+    remove_all(location, (n for n in location.sizes(names.JOURNAL) if _is_rival(n, draft)))
+    if current_manifest(location) != old:
+        location.remove(draft)
+        raise taken_over(location)
+    try:
+        location.move(draft, MANIFEST)
+    except DataError:
+        if location.size(draft) is not None:
+            raise
+    if current_manifest(location) != new:
+        raise taken_over(location)
+    location.write(PUBLISHED, b"This root has had a manifest.\n")
+    return new
+
+
+def commit(location: Location, old: Manifest | None, new: Manifest) -> None:
+    """Publish `new` if it differs from `old`, and delete the files that can no longer be named."""
+    if old is None or new.model_copy(update={"version": old.version}) != old:
+        if location.folder:
+            new = _rename_first_shards(location, old, new)
+        published = publish(location, old, new)
+        final = unstage(location, published)
+        remove_all(location, (_paths(old) | _paths(published)) - _paths(final))
+    # Listed before the manifest is read, so that no listed file is for a later manifest.
+    listed = {modality: location.sizes(modality) for modality in new.modalities}
+    current = current_manifest(location)
+    for modality, contents in current.modalities.items() if current else ():
+        slots = names.slots(contents)
+        remove_all(location, (n for n in listed.get(modality, ()) if names.is_obsolete(n, slots)))
+
+
+def unstage(location: Location, manifest: Manifest) -> Manifest:
+    """Give the manifest's staged shards their plain names, now that those are free."""
+    plain = {}
+    for modality, shard in _staged(manifest):
+        path = names.plain_shard_path(modality, shard.subject)
+        # If the staged file has gone, `repair` sees what the plain one holds.
+        if location.size(shard.path) is not None:
+            if not location.folder:
+                continue
+            location.copy(shard.path, path)
+        plain[shard.path] = path
+    return publish(location, manifest, _with_paths(manifest, plain)) if plain else manifest
 
 
 def stored_shards(store: Store, modality: str) -> dict[int, IndexedShard]:
-    """A modality's index, cut up by subject."""
+    """A modality's index, split by subject."""
     rows, recorded = store.rows(modality), store.recorded_frame_shapes(modality)
     shapes = iter(recorded.to_list() if recorded else ())
     return {
@@ -94,40 +112,59 @@ def stored_shards(store: Store, modality: str) -> dict[int, IndexedShard]:
 
 
 def write_index(
-    location: Location, modality: str, codec: str, shards: Mapping[int, IndexedShard], version: int
-) -> Contents:
+    location: Location, modality: str, shards: Mapping[int, IndexedShard], old: Index | None
+) -> tuple[Index, tuple[Shard, ...]]:
+    """Returns the manifest's entries for the index and for the shards."""
     in_order = [shards[subject] for subject in sorted(shards)]
     rows = np.concatenate([indexed.rows for indexed in in_order])
     shapes = [shape for indexed in in_order for shape in indexed.frame_shapes]
-    data = encode_index(rows, shapes if version > 1 and len(shapes) == len(rows) else None)
+    data = encode_index(rows, shapes if len(shapes) == len(rows) else None)
     sha256 = hashlib.sha256(data).hexdigest()
-    path = f"{modality}/index-{sha256[:16]}.parquet"  # a new name, so the old manifest's stays
+    path = names.new_index_path(location, modality, sha256, old)
     location.write(path, data)
     index = Index(path=path, size=len(data), sha256=sha256, checksum=zlib.crc32(data))
-    return Contents(codec=codec, index=index, shards=tuple(indexed.shard for indexed in in_order))
+    return index, tuple(indexed.shard for indexed in in_order)
 
 
-def unstage(location: Location, manifest: Manifest) -> None:
-    """Give the manifest's staged shards their usual names back."""
+def remove_all(location: Location, paths: Iterable[str]) -> None:
+    for _ in read_ahead(location.remove, sorted(paths), 1 if location.folder else 8, 8):
+        pass
+
+
+def _is_rival(name: str, draft: str) -> bool:
+    return name.startswith(_DRAFT) and name != draft
+
+
+def _rename_first_shards(location: Location, old: Manifest | None, new: Manifest) -> Manifest:
+    """A shard that replaces none can take its plain name at once, which saves copying it."""
+    taken, plain = _paths(old), {}
+    for modality, shard in _staged(new):
+        path = names.plain_shard_path(modality, shard.subject)
+        if taken.isdisjoint((path, shard.path)):
+            location.move(shard.path, path)
+            plain[shard.path] = path
+    return _with_paths(new, plain)
+
+
+def _staged(manifest: Manifest) -> list[tuple[str, Shard]]:
+    return [
+        (modality, shard)
+        for modality, contents in manifest.modalities.items()
+        for shard in contents.shards
+        if shard.path.endswith(names.STAGED)
+    ]
+
+
+def _paths(manifest: Manifest | None) -> set[str]:
+    every = manifest.modalities.values() if manifest else ()
+    return {file.path for contents in every for file in names.slots(contents).values()}
+
+
+def _with_paths(manifest: Manifest, renamed: Mapping[str, str]) -> Manifest:
     modalities = {}
     for modality, contents in manifest.modalities.items():
-        shards = []
-        for shard in contents.shards:
-            usual = shard_path(modality, shard.subject)
-            # Where the staged file has gone, `repair` sees what the usual one holds.
-            if usual != shard.path and location.size(shard.path) is not None:
-                location.copy(shard.path, usual)
-            shards.append(shard.model_copy(update={"path": usual}))
+        shards = (
+            s.model_copy(update={"path": renamed.get(s.path, s.path)}) for s in contents.shards
+        )
         modalities[modality] = contents.model_copy(update={"shards": tuple(shards)})
-    if modalities != manifest.modalities:
-        location.write(MANIFEST, manifest.model_copy(update={"modalities": modalities}).to_bytes())
-
-
-def _is_filled(gap: Gap, modality: str, codes: Codes) -> bool:
-    """Whether these sorted codes hold what the gap stood for."""
-    if gap.key:
-        missing = range(code := parse_key(gap.key), code + 1)
-    else:
-        missing = packed_codes(gap.source.split("/"))
-    first, stop = codes.searchsorted(np.array([missing.start, missing.stop], codes.dtype))
-    return gap.modality in (None, modality) and bool(first < stop)
+    return manifest.model_copy(update={"modalities": modalities})

@@ -89,13 +89,13 @@ class Manifest(Record):
     version: Literal[1, 2, 3] = FORMAT_VERSION
     origin: Origin
     mini: bool | None = Field(
-        default=None, description="Whether it is CCGR-Mini. Null while its keys could be of either."
+        default=None, description="Whether it is CCGR-Mini. Null while its keys do not tell."
     )
     modalities: dict[str, Contents] = Field(min_length=1)
     people: dict[SubjectId, Person] = Field(default={}, description="The user's subject table.")
     gallery: tuple[Key, ...] = Field(default=(), description="CCGR-Mini's gallery keys.")
     gaps: tuple[Gap, ...] = Field(default=(), description="What --skip-bad accepted.")
-    #: The entries of `modalities` whose name or codec this release does not know, as they were.
+    #: The entries of `modalities` whose name or codec this release does not know, unchanged.
     unknown: SkipJsonSchema[dict[str, JsonValue]] = Field(default={}, exclude=True)
 
     @field_validator("modalities")
@@ -111,7 +111,7 @@ class Manifest(Record):
         document["modalities"] |= self.unknown
         data = json.dumps(document, indent=1).encode()
         if len(data) > MAX_METADATA_BYTES:
-            raise DataError(f"{len(self.gaps):,} gaps are too many to record. Mend the source.")
+            raise DataError(f"{len(self.gaps):,} gaps are too many to record. Fix the source.")
         return data
 
 

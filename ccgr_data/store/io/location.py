@@ -1,6 +1,7 @@
 """Where a store lives: a folder or any fsspec URL."""
 
 import copy
+import hashlib
 import os
 import re
 import shutil
@@ -16,12 +17,18 @@ from ccgr_data._runtime.files import AnyPath, atomic_write, replace_file
 from ccgr_data._runtime.private import s3_filesystems
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.errors import CCGRError, DataError, UsageError
-from ccgr_data.store.uploads import upload, upload_to_s3
+from ccgr_data.store.uploads import replace_on_s3, upload
 from ccgr_data.store.urls import local_path
 
 CONNECTIONS = 128
 
-_S3_CONFIG = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 3}}
+_S3_OPTIONS = {"fixed_upload_size": True}  # Cloudflare R2 needs an upload's parts to be equal
+_S3_CONFIG = {
+    "max_pool_connections": CONNECTIONS,
+    "retries": {"total_max_attempts": 3},
+    "signature_version": "s3v4",
+    "request_checksum_calculation": "when_required",  # Aliyun OSS rejects botocore's default
+}
 _SECRETS = re.compile(
     r"""(?<=://)[^/\s:]*:(?!\d+/)\S*@  # user and password, even one with an unescaped slash
       | (?<=://)[^/\s]*@
@@ -37,7 +44,7 @@ def without_secrets(text: object) -> str:
 
 
 class ForbiddenError(DataError):
-    """A refused request. To those who may not list a root, S3 says so of a missing file too."""
+    """Access was denied. Without permission to list, S3 also answers so for a missing file."""
 
 
 class Location:
@@ -60,6 +67,11 @@ class Location:
 
     def __str__(self) -> str:
         return self._name
+
+    def is_same(self, other: "Location") -> bool:
+        return (self.folder or (self._url.rstrip("/"), self._options)) == (
+            other.folder or (other._url.rstrip("/"), other._options)
+        )
 
     @property
     def fs(self) -> fsspec.AbstractFileSystem:
@@ -98,12 +110,13 @@ class Location:
 
     def size(self, name: str) -> int | None:
         with self.reaching(name) as path, suppress(FileNotFoundError):
+            self.fs.invalidate_cache()
             return self.fs.size(path)
         return None
 
     @contextmanager
     def local_copy(self, name: str) -> Iterator[Path]:
-        """A file on this machine's disk, for the length of the block."""
+        """The file on this machine's disk, downloaded if need be, until the block ends."""
         if self.folder:
             yield self.folder / name
             return
@@ -111,6 +124,23 @@ class Location:
             with self.reaching(name) as path:
                 self.fs.get_file(path, f"{scratch}/copy")
             yield Path(scratch, "copy")
+
+    def read(self, name: str) -> bytes | None:
+        """A small file as it is now, past any cache of listings. None if it is absent."""
+        with self.reaching(name) as path, suppress(FileNotFoundError):
+            self.fs.invalidate_cache()
+            return self.fs.cat_file(path)
+        return None
+
+    def sha256(self, name: str) -> str | None:
+        """None if the file is absent."""
+        digest = hashlib.sha256()
+        with self.reaching(name) as path, suppress(FileNotFoundError):
+            with self.fs.open(path, "rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+            return digest.hexdigest()
+        return None
 
     def guarded(self, guard: Callable[[], None]) -> "Location":
         """The same remote root, where `guard` is called just before each change, and may raise."""
@@ -120,12 +150,14 @@ class Location:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
-        """A file that appears, whole, only when the block succeeds."""
+        """A file that is kept only if the block succeeds."""
         with self.reaching(name) as path:
-            if self.folder:
-                writer = atomic_write(self.folder / name)
+            if self.folder:  # whoever locks a store cleans all its folders at once
+                writer = atomic_write(self.folder / name, clean_folder=False)
             else:
-                writer = (upload_to_s3 if self.is_s3 else upload)(self.fs, path)
+                if not self.is_s3:
+                    self.fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+                writer = upload(self.fs, path)
             with writer as file:
                 yield file
                 self._before_change()
@@ -135,22 +167,22 @@ class Location:
             file.write(data)
 
     def copy(self, name: str, to: str) -> None:
-        with self.reaching(name) as path:
-            if self.folder:
-                with (self.folder / name).open("rb") as original, self.writing(to) as file:
-                    shutil.copyfileobj(original, file)
-            else:
-                self._before_change()
-                self.fs.cp_file(path, self.path(to))
+        with self.local_copy(name) as path, path.open("rb") as original, self.writing(to) as file:
+            shutil.copyfileobj(original, file)
 
     def move(self, name: str, to: str) -> None:
-        """Replace a file in one step, so that it is never missing or half written."""
-        if self.folder:
-            with self.reaching(name):
+        """Replace `to` in one step, so that it is never missing or half written.
+
+        The server itself reads `name`, so a delayed request fails once `name` has been removed.
+        """
+        with self.reaching(name) as path:
+            self._before_change()
+            if self.folder:
                 replace_file(self.folder / name, self.folder / to)
-        else:
-            self.copy(name, to)
-            self.remove(name)
+            elif self.is_s3:
+                replace_on_s3(self.fs, path, self.path(to))
+            else:
+                self.fs.mv(path, self.path(to))
 
     def remove(self, name: str) -> None:
         with self.reaching(name) as path, suppress(FileNotFoundError):
@@ -166,8 +198,8 @@ class Location:
             return fsspec.filesystem("file"), self.folder.as_posix()
         options = self._options
         if self.is_s3:
-            options = fsspec.config.conf.get("s3", {}) | options
-            config = _S3_CONFIG | {"signature_version": "s3v4"} | options.get("config_kwargs", {})
+            options = _S3_OPTIONS | fsspec.config.conf.get("s3", {}) | options
+            config = _S3_CONFIG | options.get("config_kwargs", {})
             options |= {"config_kwargs": config, "use_listings_cache": False}
         try:
             return fsspec.core.url_to_fs(self._url, **options)
