@@ -16,7 +16,7 @@ Box = tuple[slice, slice] | None
 
 # Content is grey above 15, since compression leaves the padding not quite black. The weights are
 # OpenCV's, in units of 2**-15, and its rounding makes 15.5 the threshold.
-_GREY_WEIGHTS = np.array([9798, 19235, 3735], np.int32)
+_RED, _GREEN, _BLUE = 9798, 19235, 3735
 _THRESHOLD = 31 * 2**14
 _ANY_CHANNEL_ABOVE_15 = 0x00F0F0F0
 
@@ -43,33 +43,37 @@ def interleaved(clip: Array) -> Iterator[Array]:
 
 def content_boxes(frames: Sequence[Array] | Array) -> list[Box]:
     """For each frame, the smallest rectangle that holds every pixel whose grey is above 15."""
+    words = [frame.view("<i4")[..., 0] for frame in frames]  # one number a pixel
     # Grey is costly, so it is computed only where some frame has some channel above 15.
-    combined = frames[0].view("<u4").copy()
-    for frame in frames[1:]:
-        combined |= frame.view("<u4")
-    [candidates] = _bounds((combined[None, ..., 0] & _ANY_CHANNEL_ABOVE_15) > 0, 0, 0)
-    if candidates is None:
+    combined = words[0].copy()
+    for frame in words[1:]:
+        combined |= frame
+    combined &= _ANY_CHANNEL_ABOVE_15
+    [area] = _bounds(combined[None], 1, 0, 0)
+    if area is None:
         return [None] * len(frames)
-    pixels = np.stack([frame[candidates] for frame in frames]).view("<i4")[..., 0]
-    grey = np.zeros_like(pixels)
-    for weight in _GREY_WEIGHTS:
-        channel = pixels & 255
+    pixels = np.array([frame[area] for frame in words])
+    grey, channel = pixels & 255, np.empty_like(pixels)
+    grey *= _RED
+    for weight in (_GREEN, _BLUE):  # in place, since NumPy makes temporaries under the GIL
+        pixels >>= 8
+        np.bitwise_and(pixels, 255, out=channel)
         channel *= weight
         grey += channel
-        pixels >>= 8
-    return _bounds(grey >= _THRESHOLD, candidates[0].start, candidates[1].start)
+    return _bounds(grey, _THRESHOLD, area[0].start, area[1].start)
 
 
-def _bounds(masks: Array, top: int, left: int) -> list[Box]:
-    """The box around each `(H, W)` mask, whose first pixel is at (top, left) in its frame."""
-    rows, columns = masks.any(axis=2), masks.any(axis=1)
-    spans = [
-        map(slice, (first + used.argmax(1)).tolist(), (stop - used[:, ::-1].argmax(1)).tolist())
-        for used, first in ((rows, top), (columns, left))
-        for stop in [first + used.shape[1]]
-    ]
-    boxes = zip(*spans, strict=True)
+def _bounds(values: Array, least: int, top: int, left: int) -> list[Box]:
+    """The box around the values of at least `least` in each `(H, W)`, which is at (top, left)."""
+    rows, columns = values.max(axis=2) >= least, values.max(axis=1) >= least
+    boxes = zip(_spans(rows, top), _spans(columns, left), strict=True)
     return [box if found else None for box, found in zip(boxes, rows.any(axis=1), strict=True)]
+
+
+def _spans(flags: Array, offset: int) -> Iterator[slice]:
+    """For each row of flags, from the first true one to the last."""
+    starts, stops = flags.argmax(axis=1), flags.shape[1] - flags[:, ::-1].argmax(axis=1)
+    return map(slice, (offset + starts).tolist(), (offset + stops).tolist())
 
 
 def box_size(box: Box) -> tuple[int, int]:
@@ -139,7 +143,7 @@ def _bilinear(frames: Sequence[Array], height: int, width: int, antialias: bool 
     """Samples as OpenCV's INTER_LINEAR does or, with `antialias`, as Pillow's BILINEAR does."""
     import torch  # here, because ingest and verify use this package without torch
 
-    channels_last = torch.from_numpy(np.array(frames)).permute(0, 3, 1, 2)
+    channels_last = torch.from_numpy(np.array(frames).transpose(0, 3, 1, 2))
     resized = torch.nn.functional.interpolate(
         channels_last, (height, width), mode="bilinear", antialias=antialias
     )

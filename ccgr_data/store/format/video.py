@@ -6,7 +6,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -122,15 +122,13 @@ def _picked_frames(member: Member, numbers: list[int], frames: int | None) -> It
     """The frames with these sorted numbers, or as many of them as the video has."""
     done = 0
     with _opened(member) as stream:
-        # Only then is frame n the result of the index's packet n.
-        if len(stream.index_entries) == frames and not stream.codec_context.has_b_frames:
-            for frame in _by_seeking(stream, numbers):
-                done += 1
-                yield frame
-        else:
+        if not _can_seek(stream, frames):
             yield from _in_order(stream, numbers)
             return
-    if done < len(numbers):  # the index is wrong about a key frame
+        for frame in _by_seeking(member, stream, numbers):
+            done += 1
+            yield frame
+    if done < len(numbers):  # the index is wrong
         with _opened(member) as stream:
             yield from _in_order(stream, numbers[done:])
 
@@ -141,30 +139,42 @@ def _in_order(stream: Any, numbers: list[int]) -> Iterator[Any]:
     return (frame for number, frame in enumerate(decoded) if number in wanted)
 
 
-def _by_seeking(stream: Any, numbers: list[int]) -> Iterator[Any]:
-    """Decode each frame from the key frame before it. Stops if the index proves unreliable."""
-    container, index, decoder = stream.container, stream.index_entries, stream.codec_context
-    size, position = (stream.height, stream.width), 0  # the number of the next packet
-    with closing(container.demux(stream)) as packets:
-        for number in numbers:
-            if number >= len(index):
+def _can_seek(stream: Any, frames: int | None) -> bool:
+    """Whether the index's entry n is frame n, and chunks need no palette from the demuxer."""
+    decoder = stream.codec_context
+    in_step = len(stream.index_entries) == frames and not decoder.has_b_frames
+    return in_step and decoder.pix_fmt != "pal8"
+
+
+def _by_seeking(member: Member, stream: Any, numbers: list[int]) -> Iterator[Any]:
+    """Decode each frame from the key frame before it. Stops if the index proves to be wrong.
+
+    Packets are cut from the member at the index's positions, since the demuxer would take the GIL
+    several times for each.
+    """
+    av, index, decoder = require("av", "rgb"), stream.index_entries, stream.codec_context
+    size, position = (stream.height, stream.width), 0  # the next frame to decode
+    for number in takewhile(lambda number: number < len(index), numbers):
+        key_frame = index.search_timestamp(index[number].timestamp)
+        if jumped := key_frame > position:
+            decoder.flush_buffers()
+            position = key_frame
+        for entry in index[position : number + 1]:
+            start, length = entry.pos + _CHUNK.size, entry.size
+            if int.from_bytes(member[start - 4 : start], "little") != length:
                 return
-            timestamp = index[number].timestamp
-            key_frame = index.search_timestamp(timestamp)
-            if jumped := key_frame > position:
-                container.seek(timestamp, stream=stream)
-                position = key_frame
-            for packet in islice(packets, number + 1 - position):
-                try:
-                    decoded = decoder.decode(packet)
-                except require("av", "rgb").FFmpegError:
-                    return
-                if len(decoded) != 1 or (jumped and not decoded[0].key_frame):
-                    return
-                jumped, position = False, position + 1
-            if position <= number or packet.dts != timestamp:
+            packet = av.Packet(length)
+            packet.is_keyframe = entry.is_keyframe
+            try:
+                packet.update(member[start : start + length])
+                [frame] = decoder.decode(packet)
+            except (av.FFmpegError, ValueError):
                 return
-            yield _checked(decoded[0], size)
+            if jumped and not frame.key_frame:
+                return
+            jumped = False
+        position = number + 1
+        yield _checked(frame, size)
 
 
 def _all_frames(stream: Any) -> Iterator[Any]:

@@ -1,0 +1,264 @@
+"""Time RGB clips straight from AVI files, beside OpenCV doing the same work.
+
+    python -m benchmarks.rgb VIDEOS [SECTION...] [--keep FOLDER] [--small]
+
+VIDEOS is a folder with AVIs of person crops on black, as CCGR-Mini's are. It runs on Linux, and
+needs `pip install opencv-python-headless py-spy`.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+import torch
+
+from benchmarks.harness import forever, judge, judge_speed, per_item, race, show
+from ccgr_data import CCGR, Frames, catalog
+from ccgr_data.ingest import ingest
+from ccgr_data.modalities import RGB_FITS, Fit
+from ccgr_data.store.format.video import count_frames, decode_video
+
+HEIGHT, WIDTH, CLIP, CORES = 256, 128, 30, 2
+TARGETS = {"frame": 1.8, "person": 1.5, "stretch": 1.5}
+
+# A process of its own that loads on one thread, and prints its peak memory in MB.
+_LOAD = """
+import re, sys
+from itertools import islice
+from ccgr_data import CCGR
+root, fit, size, count = sys.argv[1:]
+ds = CCGR(root, modality="rgb", frames=30, rgb_size=(256, 128), rgb_fit=fit)
+for _ in islice(ds.identity_batches(int(size), 1, threads=1), int(count)):
+    pass
+print("peak", int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1e3)
+"""
+
+
+class Inputs:
+    """Videos of three kinds, and a store of each, made when they are first needed."""
+
+    def __init__(self, videos: Path, folder: Path, small: bool) -> None:
+        self._given = sorted(videos.resolve().rglob("*.avi"))[:128]
+        self._given = [path for path in self._given if path.is_file()]
+        self._folder = folder.resolve() / ("small" if small else "usual")
+        self.batch, self.batches, self.rounds = (2, 2, 1) if small else (32, 10, 3)
+
+    def videos(self, kind: str) -> list[Path]:
+        """`given`; `720p`, the first on a 1280 x 720 canvas; `long`, the first 20 times over."""
+        if kind == "given":
+            return self._given
+        if not (path := self._folder / f"{kind}.avi").exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            frames = list(_read_all(self._given[0]))
+            if kind == "720p":
+                frames = [_fitted(frame, 720, 1280) for frame in frames]
+            _write_video(path.with_suffix(".partial"), frames * (20 if kind == "long" else 1))
+            path.with_suffix(".partial").rename(path)
+        return [path]
+
+    def store(self, kind: str) -> Path:
+        """Enough sequences for a batch of different subjects, with the videos taken in turn."""
+        root, tree = self._folder / f"{kind}-store", self._folder / f"{kind}-tree"
+        if not (root / "manifest.json").exists():
+            count = 2 if kind == "long" else max(self.batch, len(self.videos(kind)))
+            for subject, video in zip(range(1, count + 1), cycle(self.videos(kind))):
+                place = tree / str(subject) / catalog.WALKS[0].folder / catalog.VIEWS[0].folder
+                place.mkdir(parents=True, exist_ok=True)
+                (place / "rgb.avi").unlink(missing_ok=True)
+                (place / "rgb.avi").symlink_to(video)
+            ingest(tree, root)
+        return root
+
+
+def _write_video(path: Path, frames: list[np.ndarray]) -> None:
+    with av.open(str(path), "w", "avi") as file:
+        stream = file.add_stream("mpeg4", 25, {"g": "12", "qmin": "3", "qmax": "3"})
+        stream.height, stream.width = frames[0].shape[:2]
+        for frame in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "bgr24")))
+        file.mux(stream.encode())
+
+
+def _capture(path: Path) -> cv2.VideoCapture:
+    return cv2.VideoCapture(str(path), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
+
+
+def _read_all(path: Path) -> Iterator[np.ndarray]:
+    capture = _capture(path)
+    while (result := capture.read())[0]:
+        yield result[1]
+
+
+def _stripped(frame: np.ndarray) -> np.ndarray:
+    _, mask = cv2.threshold(cv2.cvtColor(frame, cv2.COLOR_BGR2GRAY), 15, 255, cv2.THRESH_BINARY)
+    left, top, width, height = cv2.boundingRect(mask)
+    return frame[top : top + height, left : left + width] if width else frame
+
+
+def _fitted(frame: np.ndarray, height: int = HEIGHT, width: int = WIDTH) -> np.ndarray:
+    scaled = max(1, height * frame.shape[1] // frame.shape[0])
+    resized = cv2.resize(frame, (scaled, height))
+    if scaled >= width:
+        return resized[:, (scaled - width + 1) // 2 :][:, :width]
+    left = (width - scaled) // 2
+    return cv2.copyMakeBorder(resized, 0, 0, left, width - scaled - left, cv2.BORDER_CONSTANT)
+
+
+IN_OPENCV = {
+    "frame": _fitted,
+    "person": lambda frame: _fitted(_stripped(frame)),
+    "stretch": lambda frame: cv2.resize(_stripped(frame), (WIDTH, HEIGHT)),
+    "area": lambda frame: cv2.resize(_stripped(frame), (128, 128), interpolation=cv2.INTER_AREA),
+}
+
+
+class OpenCVClips(torch.utils.data.Dataset):
+    """It converts only the picked frames, stops at the last, and with `seek` jumps to the first."""
+
+    def __init__(self, videos: list[Path], fit: str, ordered: bool, seek: bool = False) -> None:
+        self._videos, self._fit, self._ordered, self._seek = videos, fit, ordered, seek
+
+    def __len__(self) -> int:
+        return 2**20
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        capture, random = (
+            _capture(self._videos[index % len(self._videos)]),
+            np.random.default_rng(index),
+        )
+        length = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
+        if self._ordered:
+            picks = random.integers(length - CLIP + 1) + np.arange(CLIP)
+        else:
+            picks = random.choice(length, CLIP, replace=False)
+        places = {number: place for place, number in enumerate(picks.tolist())}
+        clip = np.empty((CLIP, 3, HEIGHT, WIDTH), np.uint8)
+        if start := min(places) if self._seek else 0:
+            capture.set(cv2.CAP_PROP_POS_FRAMES, start)
+        for number in range(start, max(places) + 1):
+            capture.grab()
+            if number in places:
+                cv2.split(
+                    IN_OPENCV[self._fit](capture.retrieve()[1]), list(clip[places[number], ::-1])
+                )
+        return clip
+
+
+def _on_threads(clips: OpenCVClips, size: int) -> Iterator[np.ndarray]:
+    with ThreadPoolExecutor(CORES) as pool:
+        for start in range(0, len(clips), size):
+            yield np.stack(list(pool.map(clips.__getitem__, range(start, start + size))))
+
+
+def _race(inputs: Inputs, kind: str, fit: str, ordered: bool) -> dict[str, float]:
+    ds = CCGR(
+        inputs.store(kind),
+        modality="rgb",
+        frames=Frames(CLIP, ordered=ordered),
+        rgb_size=(HEIGHT, WIDTH),
+        rgb_fit=fit,
+    )
+    clips = partial(OpenCVClips, inputs.videos(kind), fit, ordered)
+    loader = partial(torch.utils.data.DataLoader, batch_size=inputs.batch, num_workers=CORES)
+    streams = {
+        "ours": lambda: ds.identity_batches(inputs.batch, 1),
+        "OpenCV on 2 workers": lambda: forever(loader(clips())),
+        "OpenCV on 2 threads": lambda: _on_threads(clips(), inputs.batch),
+    }
+    if ordered:
+        streams["OpenCV on 2 workers, seeking"] = lambda: forever(loader(clips(seek=True)))
+    count = inputs.batches if kind == "given" else max(2, inputs.batches // 5 * 2)
+    times = race({name: per_item(make, count, 2) for name, make in streams.items()}, inputs.rounds)
+    print(f"  {kind} videos, rgb_fit={fit!r}, {'ordered' if ordered else 'unordered'} clips")
+    show(times)
+    return times
+
+
+def speed(inputs: Inputs) -> None:
+    for fit, ordered in [*((fit, False) for fit in TARGETS), ("frame", True)]:
+        judge_speed(
+            _race(inputs, "given", fit, ordered), "ours", "OpenCV on 2 workers", TARGETS[fit]
+        )
+
+
+def large(inputs: Inputs) -> None:
+    for fit in ("frame", "person"):
+        _race(inputs, "720p", fit, ordered=False)
+
+
+def values(inputs: Inputs) -> None:
+    """Grey levels between our frames and OpenCV's. "area" is the adapter's, for BigGait."""
+    for kind in ("given", "720p"):
+        data, frames = (path := inputs.videos(kind)[0]).read_bytes(), list(_read_all(path))
+        for mode, resize in IN_OPENCV.items():
+            theirs = np.array(list(map(resize, frames))).transpose(0, 3, 1, 2)[:, ::-1]
+            ours = decode_video(data, range(count_frames(data)), Fit(*theirs.shape[2:], mode))
+            error = np.abs(ours.astype(np.int16) - theirs)
+            print(f"    {kind:<6}{mode:<8} mean {error.mean():.2f}, most {error.max()}")
+            if mode == "frame":
+                judge(f"{kind} videos, mean difference from OpenCV", error.mean(), at_most=2)
+
+
+def _loading(inputs: Inputs, kind: str, fit: str, size: int, count: int) -> list[str]:
+    return [sys.executable, "-c", _LOAD, str(inputs.store(kind)), fit, str(size), str(count)]
+
+
+def gil(inputs: Inputs) -> None:
+    """The share of py-spy's samples of a decoding thread in which that thread holds the GIL."""
+
+    def samples(fit: str, *options: str) -> int:
+        with tempfile.NamedTemporaryFile("r") as file:
+            spy = ["py-spy", "record", "-r", "500", "-f", "raw", "-o", file.name, *options, "--"]
+            line = _loading(inputs, "given", fit, inputs.batch, inputs.batches)
+            # Its exit status is 1 if it was still sampling when the program ended.
+            subprocess.run([*spy, *line], check=False, stdout=subprocess.DEVNULL)
+            stacks = (row.rsplit(" ", 1) for row in Path(file.name).read_text().splitlines())
+            return sum(int(n) for at, n in stacks if "decode_video" in at and "importlib" not in at)
+
+    for fit in RGB_FITS:
+        judge(
+            f"share of time under the GIL, {fit}", samples(fit, "--gil") / samples(fit), at_most=0.1
+        )
+
+
+def memory(inputs: Inputs) -> None:
+    for kind in ("given", "long"):
+        output = subprocess.check_output(_loading(inputs, kind, "person", 2, 8), text=True)
+        data = inputs.videos(kind)[0].read_bytes()
+        about = f"{count_frames(data):,} frames in {len(data) / 1e6:.1f} MB"
+        show({f"clips from videos of {about}": float(output.split()[-1])}, "MB at most", 1)
+
+
+SECTIONS = {section.__name__: section for section in (values, speed, large, gil, memory)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("videos", type=Path)
+    parser.add_argument("sections", nargs="*", help=f"Default: all of {', '.join(SECTIONS)}.")
+    parser.add_argument("--keep", type=Path, help="Keep the stores here, for later runs.")
+    parser.add_argument("--small", action="store_true", help="Only check that the sections run.")
+    given = parser.parse_args()
+    if unknown := set(given.sections) - SECTIONS.keys():
+        parser.error(f"no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    cv2.setNumThreads(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = Inputs(given.videos, given.keep or Path(scratch), given.small)
+        for name in given.sections or SECTIONS:
+            print(f"\n== {name}", flush=True)
+            SECTIONS[name](inputs)
+
+
+if __name__ == "__main__":
+    main()
