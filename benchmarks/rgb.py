@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
@@ -30,17 +30,21 @@ from ccgr_data.store.format.video import count_frames, decode_video
 
 HEIGHT, WIDTH, CLIP, CORES = 256, 128, 30, 2
 TARGETS = {"frame": 1.8, "person": 1.5, "stretch": 1.5}
+_RATE = 500  # py-spy's samples a second
 
-# A process of its own that loads on one thread, and prints its peak memory in MB.
+# A process of its own that loads on one thread, and prints its seconds and its peak MB.
 _LOAD = """
-import re, sys
+import re, sys, time
 from itertools import islice
+import av
 from ccgr_data import CCGR
 root, fit, size, count = sys.argv[1:]
 ds = CCGR(root, modality="rgb", frames=30, rgb_size=(256, 128), rgb_fit=fit)
+start = time.perf_counter()
 for _ in islice(ds.identity_batches(int(size), 1, threads=1), int(count)):
     pass
-print("peak", int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1e3)
+peak = re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]
+print("result", time.perf_counter() - start, int(peak) / 1e3)
 """
 
 
@@ -209,34 +213,41 @@ def values(inputs: Inputs) -> None:
                 judge(f"{kind} videos, mean difference from OpenCV", error.mean(), at_most=2)
 
 
-def _loading(inputs: Inputs, kind: str, fit: str, size: int, count: int) -> list[str]:
-    return [sys.executable, "-c", _LOAD, str(inputs.store(kind)), fit, str(size), str(count)]
+def _load(root: Path, fit: str, size: int, count: int, under: Sequence[str] = ()) -> list[float]:
+    line = [*under, sys.executable, "-c", _LOAD, str(root), fit, str(size), str(count)]
+    # py-spy may exit with 1 when the program ends between two samples.
+    output = subprocess.run(line, check=not under, stdout=subprocess.PIPE, text=True).stdout
+    return list(map(float, output.partition("result")[2].split()[:2]))
 
 
 def gil(inputs: Inputs) -> None:
-    """The share of py-spy's samples of a decoding thread in which that thread holds the GIL."""
-
-    def samples(fit: str, *options: str) -> int:
-        with tempfile.NamedTemporaryFile("r") as file:
-            spy = ["py-spy", "record", "-r", "500", "-f", "raw", "-o", file.name, *options, "--"]
-            line = _loading(inputs, "given", fit, inputs.batch, inputs.batches)
-            # Its exit status is 1 if it was still sampling when the program ended.
-            subprocess.run([*spy, *line], check=False, stdout=subprocess.DEVNULL)
-            stacks = (row.rsplit(" ", 1) for row in Path(file.name).read_text().splitlines())
-            return sum(int(n) for at, n in stacks if "decode_video" in at and "importlib" not in at)
-
+    """The share of py-spy's samples in which the one decoding thread holds the GIL."""
     for fit in RGB_FITS:
-        judge(
-            f"share of time under the GIL, {fit}", samples(fit, "--gil") / samples(fit), at_most=0.1
-        )
+        with tempfile.NamedTemporaryFile() as file:
+            spy = [
+                "py-spy",
+                "record",
+                "--gil",
+                "-r",
+                str(_RATE),
+                "-f",
+                "raw",
+                "-o",
+                file.name,
+                "--",
+            ]
+            seconds, _ = _load(inputs.store("given"), fit, inputs.batch, 2 * inputs.batches, spy)
+            stacks = [row.rsplit(" ", 1) for row in Path(file.name).read_text().splitlines()]
+        held = sum(int(count) for stack, count in stacks if "decode_video" in stack)
+        judge(f"share of time under the GIL, {fit}", held / _RATE / seconds, at_most=0.1)
 
 
 def memory(inputs: Inputs) -> None:
     for kind in ("given", "long"):
-        output = subprocess.check_output(_loading(inputs, kind, "person", 2, 8), text=True)
+        _, peak = _load(inputs.store(kind), "person", 2, 8)
         data = inputs.videos(kind)[0].read_bytes()
         about = f"{count_frames(data):,} frames in {len(data) / 1e6:.1f} MB"
-        show({f"clips from videos of {about}": float(output.split()[-1])}, "MB at most", 1)
+        show({f"clips from videos of {about}": peak}, "MB at most", 1)
 
 
 SECTIONS = {section.__name__: section for section in (values, speed, large, gil, memory)}
