@@ -29,11 +29,12 @@ PrecisionOption = Annotated[
     str | None,
     typer.Option(
         help="The precision to compute in: float16, bfloat16 or float32. "
-        "Default for training: float16 autocast on a GPU, and float32 on the CPU."
+        "Default: float32 on the CPU. On a GPU, training uses float16, and embedding the run's."
     ),
 ]
 ThreadsOption = Annotated[
-    int | None, typer.Option(min=1, help="Decoding threads on each rank. Default: one a core.")
+    int | None,
+    typer.Option(min=1, help="Decoding threads on each rank. Default: one for each core, up to 8."),
 ]
 RunArgument = Annotated[
     Path, typer.Argument(help="A run's folder, a checkpoint in it, or an OpenGait checkpoint.")

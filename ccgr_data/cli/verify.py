@@ -57,5 +57,6 @@ def _lines(result: "Verification") -> list[str]:
     return [
         *lines,
         f"Faults: {len(result.faults):,}. Delete a faulty index, or a faulty shard's receipt "
-        "(.ingest/<modality>/<subject>.json), and `ccgr ingest` will make it again.",
+        "(.ingest/<modality>/<subject>.json), and `ccgr ingest` will make it again. "
+        "For a derived modality, run `ccgr derive` with --replace.",
     ]

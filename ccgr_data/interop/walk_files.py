@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ccgr_data.errors import DataError
 from ccgr_data.ingest.source.paths import is_clutter
@@ -114,7 +114,7 @@ def read_pictures(folder: Path, names: Sequence[str], modality: Modality) -> lis
             except (DataError, MemoryError):
                 raise
             except Exception as error:  # Pillow's decoders raise many kinds
-                known = not isinstance(error, Image.UnidentifiedImageError)
+                known = not isinstance(error, UnidentifiedImageError)
                 cause = f"is a damaged picture ({error})" if known else "is not a picture"
                 raise DataError(cause if data else "is empty") from None
     return frames

@@ -49,7 +49,7 @@ def align(masks: Values | Sequence[Values], size: int = 64, *, nearest: bool = F
         raise UsageError(f"size must be at least 1; got {size}.")
     if _is_list_of_masks(masks):
         frames = [_tensor(mask, "masks", "H, W") for mask in masks]
-        leading, like = (len(frames),), frames[0]
+        leading, like = torch.Size([len(frames)]), frames[0]
     else:
         like = _tensor(masks, "masks", "H, W")
         frames, leading = list(like[None].flatten(0, -3)), like.shape[:-2]

@@ -1,5 +1,6 @@
 """What a seed gives, as literal values. Published runs rely on these: never change them."""
 
+import shutil
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,8 @@ from ccgr_data.store import Location
 from tests import trees
 
 FORMAT_1_STORE = Path(__file__).parents[1] / "store/format-1"
+FORMAT_2_STORE = Path(__file__).parents[1] / "store/format-2"
+OLD_KEYS = ["0001/BG/L1-090", "0001/NM2/overhead", "0601/CL/L4-045"]
 KEYS = [
     f"{subject:04d}/{walk}/{view}"
     for subject in (1, 2, 3)
@@ -94,8 +97,63 @@ def test_one_ranks_share_of_a_shuffled_pass(numbered):
     ]
 
 
-def test_a_version_1_state_of_identity_batches_resumes():
-    stream = CCGR(FORMAT_1_STORE, split="all", frames=2).identity_batches(2, 1)
+@pytest.fixture(params=["as it is", "copied", "copied twice", "upgraded"])
+def as_now(request, tmp_path):
+    """An old store, after what a user may since have done to it."""
+
+    def change(old):
+        if request.param == "as it is":
+            return old
+        if request.param == "upgraded":
+            new = shutil.copytree(old, tmp_path / "new")
+            tree = trees.write_tree(tmp_path / "tree", ["0001/CL/L1-000"], ["silhouette", "pose"])
+            (tree / "SYNTHETIC.txt").touch()
+            ingest([tree], Location(new))
+            return new
+        ingest([old], Location(tmp_path / "new"))
+        if request.param == "copied":
+            return tmp_path / "new"
+        ingest([tmp_path / "new"], Location(tmp_path / "newer"), codec="zstd")
+        return tmp_path / "newer"
+
+    return change
+
+
+def test_a_state_of_release_2_resumes(as_now):
+    ds = CCGR(as_now(FORMAT_2_STORE), modality="pose", split="all", frames=2, keys=OLD_KEYS)
+    stream = ds.identity_batches(2, 1)
+    stream.load_state_dict(
+        {
+            "version": 1,
+            "epoch": 0,
+            "position": 3,
+            "stream": "identity_batches(2, 1)",
+            "modality": "pose",
+            "split": "all",
+            "keys": ",".join(OLD_KEYS),
+            "data": "3 sequences with digest 9894b2d5974b779d",
+            "frames": "2, ordered=False, slack=0",
+            "seed": 0,
+        }
+    )
+    batch = next(iter(stream))
+    assert (batch["key"], batch["pose"][:, :, 0, 0].tolist()) == (OLD_KEYS[1:], [[1, 52], [53, 2]])
+
+
+def test_a_new_state_goes_back_to_the_old_store(as_now):
+    old, new = (
+        CCGR(root, modality="pose", split="all", keys=OLD_KEYS)
+        for root in (FORMAT_2_STORE, as_now(FORMAT_2_STORE))
+    )
+    assert old.contents_digest() == new.contents_digest()
+    next(iter(new))
+    old.load_state_dict(new.state_dict())
+    assert [sample["key"] for sample in old] == OLD_KEYS[1:]
+
+
+def test_a_version_1_state_of_identity_batches_resumes(as_now):
+    ds = CCGR(as_now(FORMAT_1_STORE), keys=OLD_KEYS, split="all", frames=2)
+    stream = ds.identity_batches(2, 1)
     stream.load_state_dict(
         {
             "version": 1,
