@@ -23,12 +23,10 @@ import torch
 from benchmarks.harness import judge
 from ccgr_data import catalog
 from ccgr_data.evaluation import load_embeddings, save_embeddings
-from ccgr_data.evaluation.averages import grid_averages
-from ccgr_data.evaluation.grid import COLUMNS, Grid
-from ccgr_data.evaluation.inputs import sequence_codes
-from ccgr_data.evaluation.probes import probe_table
-from ccgr_data.evaluation.scores import headline_fields
-from ccgr_data.evaluation.tiles import RANKS
+from ccgr_data.evaluation.cross_view import COLUMNS, Grid, grid_averages
+from ccgr_data.evaluation.report.metrics import RANKS, headline_fields
+from ccgr_data.evaluation.report.probes import probe_table
+from ccgr_data.evaluation.test_set import sequence_codes
 
 SUBJECTS = [subject.id for subject in catalog.SUBJECTS if subject.split == "test"]
 SHAPE = (256, 16)
@@ -157,7 +155,7 @@ def run(
 
 def seconds_of_reporting(cells: list[Cell]) -> float:
     """From hits to each probe's result, the figures and their intervals. Any hits take as long."""
-    codes = np.sort(sequence_codes(keys_of(cells), len(cells) * len(SUBJECTS)))
+    codes = np.sort(sequence_codes(keys_of(cells)))
     chosen = np.ones(len(codes), bool)
     grid = Grid(codes, chosen, 1, easy=False)
     hits = np.ones((len(cells), COLUMNS, len(RANKS), grid.members.shape[1]), np.uint8)

@@ -11,7 +11,7 @@ from ccgr_data.errors import UsageError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_ENDINGS = (".png", ".pdf")
+PICTURE_FORMATS = ("png", "pdf")
 _DOTS_PER_INCH = 200
 
 
@@ -23,7 +23,7 @@ def can_draw() -> bool:
 def figure_path(given: AnyPath) -> Path:
     """Check a figure's file name, before the work that the figure shows."""
     path = user_path(given)
-    if path.suffix.lower() not in _ENDINGS:
+    if path.suffix[1:].lower() not in PICTURE_FORMATS:
         raise UsageError(f"A figure's file name ends in .png or .pdf; got {str(given)!r}.")
     return path
 
@@ -34,13 +34,15 @@ def new_figure(width: float, height: float) -> "Figure":
     return figure(figsize=(width, height), layout="constrained")
 
 
-def save_figure(figure: "Figure", given: AnyPath) -> Path:
-    """Write a PNG or a PDF, by the file's ending. It appears whole or not at all."""
+def save_figure(figure: "Figure", given: AnyPath, description: str = "") -> Path:
+    """Write a PNG or a PDF atomically, by the file's ending. `description` goes in its metadata."""
     path = figure_path(given)
+    form = path.suffix[1:].lower()
+    metadata = {"Subject" if form == "pdf" else "Description": description or None}
     # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
     truetype = require("matplotlib", "plot").rc_context({"pdf.fonttype": 42})
     with truetype, atomic_write(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=_DOTS_PER_INCH)
+        figure.savefig(file, format=form, dpi=_DOTS_PER_INCH, metadata=metadata)
     return path
 
 

@@ -14,12 +14,21 @@ def command(
         str | None,
         typer.Option("--format", help="markdown, latex or csv. Default: tables for the terminal."),
     ] = None,
-    tables: Annotated[str, typer.Option(help="More of the paper's tables, such as 5,6,7.")] = "",
+    tables: Annotated[
+        str,
+        typer.Option(help="Add the paper's tables by covariate (5, 6) or view (7), such as 5,6,7."),
+    ] = "",
     name: Annotated[
-        list[str] | None, typer.Option(help="Once for each folder. Default: the folders' names.")
+        list[str] | None,
+        typer.Option(
+            help="A row's name. Give it once for each folder. Default: the folders' names."
+        ),
     ] = None,
 ) -> None:
-    """Put runs side by side, with means over seeds and each one's difference from the first."""
+    """Put runs side by side: test and validation scores, other datasets, and settings.
+
+    Runs that differ only in seed share a row. Differences are from the first row.
+    """
     from ccgr_data.studies import compare
 
     numbers = tables.replace(",", " ").split()

@@ -15,11 +15,17 @@ def command(
     ],
     protocol: Annotated[
         str | None,
-        typer.Option(help="easy, hard or retrieval. Default: retrieval with a gallery, else hard."),
+        typer.Option(
+            help="CCGR's easy, hard or retrieval (default: retrieval with a gallery, else hard). "
+            "For other datasets: casia-b, sustech1k, ccpg, gait3d, or a JSON file of your own."
+        ),
     ] = None,
     partition: Annotated[
         Path | None,
-        typer.Option(help="CCGR-MINI.json or CCGR.json: the test subjects and the gallery."),
+        typer.Option(
+            help="The dataset's partition file, such as CCGR-MINI.json or Gait3D.json. It gives the "
+            "test subjects, and the gallery or the probes."
+        ),
     ] = None,
     one_probe: Annotated[
         bool | None,
@@ -40,7 +46,10 @@ def command(
     device: DeviceOption = None,
     precision: Annotated[
         str | None,
-        typer.Option(help="float32 or float64, for easy and hard. Default: chosen by a trial."),
+        typer.Option(
+            help="float32 or float64, for cross-view protocols. Default: float32 if a check finds it "
+            "accurate enough."
+        ),
     ] = None,
     root: Annotated[
         str | None,
@@ -49,23 +58,28 @@ def command(
         ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="A folder for JSON, CSV, each probe's result and pictures.")
+        Path | None,
+        typer.Option(
+            help="A folder for JSON, CSV, each probe's result and plots. "
+            "Default: none for CCGR, and RUN/PROTOCOL for a run's embeddings of another dataset."
+        ),
     ] = None,
-    pictures: Annotated[str, typer.Option(help="png or pdf.")] = "png",
+    pictures: Annotated[str, typer.Option(help="The format of the plots: png or pdf.")] = "png",
     json: JsonOption = False,
     *,
     filters: dict[str, Any],
 ) -> None:
-    """Score embeddings by the paper's protocols. Under torchrun, the ranks share the work.
+    """Score embeddings by CCGR's protocols, or by another dataset's.
 
-    Filters choose the probes, and leave the gallery whole.
+    Filters choose the probes, and leave the gallery whole. Under torchrun, ranks share the work.
     """
+    from ccgr_data._runtime.figures import PICTURE_FORMATS
     from ccgr_data._runtime.files import user_path
     from ccgr_data._runtime.progress import stderr
     from ccgr_data._runtime.ranks import current_rank
     from ccgr_data.catalog.names import choose
-    from ccgr_data.evaluation import load_embeddings
-    from ccgr_data.evaluation.saving import PICTURE_FORMATS
+    from ccgr_data.evaluation import DatasetReport, load_embeddings
+    from ccgr_data.evaluation.report.files import run_of, stale_reason
     from ccgr_data.roots import open_store
 
     choose("picture format", pictures, PICTURE_FORMATS)
@@ -73,7 +87,7 @@ def command(
         user_path(out).mkdir(parents=True, exist_ok=True)  # fail now, not after hours of scoring
     report = load_embeddings(embeddings).evaluate(
         protocol,
-        gallery=partition,
+        partition=partition,
         one_probe=one_probe,
         metric=metric,
         flatten=flatten,
@@ -93,6 +107,10 @@ def command(
         print_json(report.to_dict())
     else:
         report.show()
+    if not out and isinstance(report, DatasetReport):
+        run = run_of(user_path(embeddings), report.provenance)
+        if run and not stale_reason(run, report.provenance):
+            out = run / report.protocol  # where `ccgr compare RUN` looks
     if out:
         names = [path.name for path in report.save(out, pictures)]
         stderr.print(f"Wrote {', '.join(names)} to {out}.")

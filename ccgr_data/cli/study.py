@@ -13,23 +13,26 @@ if TYPE_CHECKING:
 
 @with_filters
 def command(
-    study: Annotated[str, typer.Argument(help="table4, figure9 or baselines.")],
+    study: Annotated[str, typer.Argument(help="The experiment: table4, figure9 or baselines.")],
     root: RootArgument = None,
     *,
     out: Annotated[
-        Path, typer.Option(help="For the runs, tables and pictures.", show_default=False)
+        Path, typer.Option(help="The folder for the runs, tables and plots.", show_default=False)
     ],
     model: Annotated[
         list[str] | None,
-        typer.Option(help="As for train. baselines takes several, and by default all nine."),
+        typer.Option(
+            help="A baseline's name, or your own model as mine.py:Mine. The baselines study takes "
+            "several, and by default the paper's nine."
+        ),
     ] = None,
     training: "TrainingOptions",
     filters: dict[str, Any],
 ) -> None:
     """Run one of the paper's experiments. The same command resumes it, also under torchrun.
 
-    table4 trains on each of the presets A to C. figure9 trains once, and scores ever more
-    covariates. baselines trains each model on each modality that it takes, for Tables 2 and 3.
+    table4 trains on each of the presets A to C. figure9 trains once, and scores the probes of 1 to
+    53 covariates. baselines trains each model on each of its modalities, for Tables 2 and 3.
     """
     from ccgr_data import studies
     from ccgr_data.catalog.names import choose

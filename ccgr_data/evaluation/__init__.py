@@ -8,19 +8,32 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ccgr_data.evaluation.embeddings import Embeddings, load_embeddings, score_run
-    from ccgr_data.evaluation.labelled import retrieval_scores
+    from ccgr_data.evaluation.embeddings_file import (
+        Embeddings,
+        load_embeddings,
+        save_embeddings,
+        score_run,
+        write_embeddings,
+    )
+    from ccgr_data.evaluation.protocol import PROTOCOLS, Protocol
     from ccgr_data.evaluation.provenance import Provenance
-    from ccgr_data.evaluation.report.report import GridReport, Report, RetrievalReport
-    from ccgr_data.evaluation.saved import load_report
-    from ccgr_data.evaluation.scores import Group, RetrievalScores
-    from ccgr_data.evaluation.scoring import check_scorable, evaluate
-    from ccgr_data.evaluation.writing import save_embeddings, write_embeddings
+    from ccgr_data.evaluation.report.metrics import Group, RetrievalScores
+    from ccgr_data.evaluation.report.report import (
+        DatasetReport,
+        GridReport,
+        Report,
+        RetrievalReport,
+        load_report,
+    )
+    from ccgr_data.evaluation.scoring import check_scorable, evaluate, retrieval_scores
 
 __all__ = [
+    "PROTOCOLS",
+    "DatasetReport",
     "Embeddings",
     "GridReport",
     "Group",
+    "Protocol",
     "Provenance",
     "Report",
     "RetrievalReport",
@@ -35,17 +48,8 @@ __all__ = [
     "write_embeddings",
 ]
 
-# Those that need no torch come first. None is named `evaluate`, which would hide the function.
-_MODULES = (
-    "provenance",
-    "scores",
-    "report.report",
-    "saved",
-    "scoring",
-    "labelled",
-    "embeddings",
-    "writing",
-)
+# The modules that need no torch come first. None is named `evaluate`, which would hide the function.
+_MODULES = ("provenance", "protocol", "report.report", "scoring", "embeddings_file")
 
 
 def __dir__() -> list[str]:

@@ -42,3 +42,8 @@ class Provenance(Record):
     def count_seen(self, subjects: Iterable[int]) -> int | None:
         """How many of these CCGR subjects the model trained on, if that is known."""
         return None if self.trained_on is None else len(set(self.trained_on) & set(subjects))
+
+    def stamp(self) -> dict[str, str]:
+        """The run's `digest` and `step`, where known, for the files that are made from it."""
+        known = {"digest": self.digest, "step": self.step}
+        return {name: str(value) for name, value in known.items() if value is not None}

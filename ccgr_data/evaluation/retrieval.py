@@ -1,10 +1,12 @@
-"""The retrieval protocol: each probe against one gallery that may hold several true matches.
+"""Ranking a gallery that may hold several true matches: the whole of it, or view by view.
 
-It has few distances to find, so it works in float64.
+A first pass over the gallery finds each probe's true matches, and a second counts the wrong
+entries that are as near. Nothing is sorted, and memory does not grow with the gallery.
 """
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,110 +15,188 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.ranks import Rank
-from ccgr_data.evaluation.distances import distances, factors, read_block, tie_limit
-from ccgr_data.evaluation.points import Indices, Points, block_rows, upload
-
-#: One probe's result. Ranks count from 1, and the nearest entries are numbers of gallery points.
-RESULT = np.dtype(
-    [
-        ("rank", np.int64),
-        ("last_rank", np.int64),
-        ("matches", np.int64),
-        ("average_precision", np.float64),
-        ("nearest_true", np.int64),
-        ("nearest_wrong", np.int64),
-    ]
+from ccgr_data._runtime.ranks import Rank, gather
+from ccgr_data.evaluation.distances import (
+    CACHE_BYTES,
+    Points,
+    block_rows,
+    distances,
+    factors,
+    read_block,
+    tie_limit,
+    upload,
 )
-Results = NDArray[np.void]
+from ccgr_data.evaluation.report.intervals import Floats
+from ccgr_data.evaluation.test_set import Indices
+
+T = TypeVar("T")
 
 
 class Entries(NamedTuple):
-    """Some of the points, and the subject of each."""
+    """Some of the points, with the numbers of each one's subject and view."""
 
     points: Points
     numbers: Indices
     subjects: NDArray[np.integer]
+    views: NDArray[np.integer]
+
+    @classmethod
+    def of_one_view(
+        cls, points: Points, numbers: Indices, subjects: NDArray[np.integer]
+    ) -> "Entries":
+        return cls(points, numbers, subjects, np.zeros_like(numbers))
 
     def take(self, which: Indices | slice) -> "Entries":
-        return Entries(self.points, self.numbers[which], self.subjects[which])
+        return Entries(self.points, self.numbers[which], self.subjects[which], self.views[which])
 
     def blocks(self) -> Iterator["Entries"]:
         step = block_rows(self.points.values)
         return (self.take(slice(at, at + step)) for at in range(0, len(self.numbers), step))
 
 
-def rank_gallery(probes: Entries, gallery: Entries, rank: Rank) -> Results:
-    """The results of this rank's run of the probes. Each needs a true match and a wrong one."""
-    mine = probes.take(np.array_split(np.arange(len(probes.numbers)), rank.world_size)[rank.rank])
-    found = []
-    with progress(
-        "Scoring", len(mine.numbers) * len(gallery.numbers), show=not rank.rank
-    ) as advance:
-        for block in mine.blocks():
-            found.append(_rank_block(block, gallery))
-            advance(len(block.numbers) * len(gallery.numbers))
-    rows = torch.cat(found).tolist() if found else []
-    return np.array(list(map(tuple, rows)), RESULT)
+class Tile(NamedTuple):
+    """A block of probes against a block of gallery entries, which are all of one view."""
+
+    gallery: Entries
+    distances: Tensor  # (probes, entries)
+    is_match: Tensor  # (probes, entries)
+    probe_errors: Tensor  # (probes,)
+    gallery_errors: Tensor  # (entries,)
+
+    @property
+    def view(self) -> int:
+        return int(self.gallery.views[0])
 
 
-def result_columns(results: Results, name: Callable[[Indices], pa.Array]) -> dict[str, pa.Array]:
-    """The results as a table's columns. `name` turns numbers of gallery points into their names."""
-    true, wrong = results["nearest_true"], results["nearest_wrong"]
-    entries = {
-        "nearest": np.where(results["rank"] == 1, true, wrong),
-        "nearest_true": true,
-        "nearest_wrong": wrong,
-    }
-    numbers = ("rank", "average_precision", "matches", "last_rank")
-    return {field: pa.array(results[field]) for field in numbers} | {
-        field: name(column) for field, column in entries.items()
-    }
+Tiles = Callable[[], Iterable[Tile]]
 
 
-def _rank_block(probes: Entries, gallery: Entries) -> Tensor:
-    """(probes, RESULT's fields). One pass finds the true matches, and one places the rest."""
-    device = probes.points.device
-    block = read_block(probes.points, probes.numbers, torch.float64)
-    left, subjects = factors(block, left=True), upload(probes.subjects, device)[:, None]
+def rank_probes(
+    probes: Entries,
+    gallery: Entries,
+    rank_block: Callable[[Entries, Entries, Tiles], Tensor],
+    dtype: torch.dtype,
+    rank: Rank,
+) -> Floats:
+    """A row of `rank_block`'s results for each probe. The ranks share the probes."""
+    device, size = probes.points.device, len(gallery.numbers)
 
-    def tiles(entries: Entries) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        for some in entries.blocks():
-            other = read_block(some.points, some.numbers, torch.float64)
-            tile = distances(left, factors(other, left=False))
-            same = subjects == upload(some.subjects, device)
-            yield tile, same, block.blur[:, None] + other.blur, upload(some.numbers, device)
+    def read_gallery() -> Iterator[tuple[Entries, Tensor, Tensor]]:
+        for view in np.unique(gallery.views):
+            for some in gallery.take(np.flatnonzero(gallery.views == view)).blocks():
+                block = read_block(some.points, some.numbers, dtype)
+                yield some, factors(block, left=False), block.rounding_error
 
-    most = int(np.bincount(gallery.subjects)[probes.subjects].max())
-    limits = left.new_full((len(subjects), most), torch.inf)  # of the matches, from near to far
+    def tiles(some: Entries) -> Iterator[Tile]:
+        block = read_block(some.points, some.numbers, dtype)
+        left, subjects = factors(block, left=True), upload(some.subjects, device)[:, None]
+        for entries, right, errors in gallery_blocks():
+            is_match = subjects == upload(entries.subjects, device)
+            yield Tile(entries, distances(left, right), is_match, block.rounding_error, errors)
+
+    gallery_blocks = _cached_if_small(read_gallery, size * gallery.points.values * dtype.itemsize)
+    own = probes.take(np.array_split(np.arange(len(probes.numbers)), rank.world_size)[rank.rank])
+    results = []
+    with progress("Scoring", len(own.numbers), show=rank.rank == 0) as advance:
+        for some in own.blocks():
+            tile_bytes = len(some.numbers) * size * dtype.itemsize
+            found = rank_block(some, gallery, _cached_if_small(partial(tiles, some), tile_bytes))
+            results.append(found.cpu().numpy())
+            advance(len(some.numbers))
+    shares = gather(results) if rank.world_size > 1 else [results]
+    return np.concatenate([block for share in shares for block in share])
+
+
+def _cached_if_small(make: Callable[[], Iterator[T]], size: int) -> Callable[[], Iterable[T]]:
+    """A function that gives `make`'s items at each call. They take `size` bytes in all."""
+    return make if size > CACHE_BYTES else list(make()).copy
+
+
+def whole_gallery(
+    probes: Entries, gallery: Entries, tiles: Tiles, *, skip_own_view: bool = False
+) -> Tensor:
+    """Retrieval, in the columns that `retrieval_columns` reads. Ranks count from 1.
+
+    With `skip_own_view`, a probe's true matches in its own view are left out of the gallery.
+    """
+    device, count = probes.points.device, len(probes.numbers)
+    most = int(np.bincount(gallery.subjects).max())
+    views = upload(probes.views, device)[:, None]
+    # The tie limit of each true match, from near to far.
+    limits = torch.full((count, most), torch.inf, dtype=torch.float64, device=device)
     true, wrong = _Nearest(limits), _Nearest(limits)
-    relevant = gallery.take(np.flatnonzero(np.isin(gallery.subjects, probes.subjects)))
-    for tile, same, blur, numbers in tiles(relevant):
-        true.update(tile.masked_fill_(~same, torch.inf), numbers)
-        limits = torch.cat([limits, tie_limit(tile, blur)], 1).topk(most, largest=False).values
+    for tile in tiles():
+        counted = tile.is_match & (views != tile.view) if skip_own_view else tile.is_match
+        near = tile.distances.masked_fill(~counted, torch.inf)
+        true.update(near, tile.gallery)
+        near, columns = near.topk(min(most, near.shape[1]), largest=False)
+        own = tie_limit(near, tile.probe_errors[:, None] + tile.gallery_errors[columns])
+        limits = torch.cat([limits, own], 1).topk(most, largest=False).values
 
     # passed[p, k] counts the wrong entries that come just before probe p's k-th match.
-    passed = limits.new_zeros(len(limits), most + 1)
-    for tile, same, _, numbers in tiles(gallery):
-        passed.scatter_add_(1, torch.searchsorted(limits, tile), (~same).double())
-        wrong.update(tile.masked_fill_(same, torch.inf), numbers)
+    passed = limits.new_zeros(count, most + 1)
+    for tile in tiles():
+        before = torch.searchsorted(limits.to(tile.distances.dtype), tile.distances)
+        passed.scatter_add_(1, before, (~tile.is_match).double())
+        wrong.update(tile.distances.masked_fill(tile.is_match, torch.inf), tile.gallery)
 
     is_match = limits.isfinite()
     matches, nth = is_match.sum(1), is_match.cumsum(1)
     places = passed.cumsum(1)[:, :-1] + nth
-    last = places.gather(1, matches[:, None] - 1)[:, 0]
+    last = places.gather(1, (matches[:, None] - 1).clamp(min=0))[:, 0]
     precision = 100 * ((nth / places * is_match).sum(1) / matches)
-    return torch.stack([places[:, 0], last, matches, precision, true.number, wrong.number], 1)
+    return torch.stack([places[:, 0], precision, matches, last, true.number, wrong.number], 1)
+
+
+def retrieval_columns(results: Floats, name: Callable[[Indices], pa.Array]) -> dict[str, pa.Array]:
+    """`whole_gallery`'s results as columns, which are null for a probe with no true match.
+
+    `name` turns numbers of gallery points into their keys.
+    """
+    rank, _, matches, last, true, wrong = np.nan_to_num(results).astype(np.int64).T
+    columns = {
+        "rank": pa.array(rank),
+        "average_precision": pa.array(results[:, 1]),
+        "matches": pa.array(matches),
+        "last_rank": pa.array(last),
+        "nearest": name(np.where(rank == 1, true, wrong)),
+        "nearest_true": name(true),
+        "nearest_wrong": name(wrong),
+    }
+    rows = pa.array(np.arange(len(rank)), mask=matches == 0)
+    return {field: column.take(rows) for field, column in columns.items()}
+
+
+def view_by_view(probes: Entries, gallery: Entries, tiles: Tiles) -> Tensor:
+    """The rank of each probe's first true match within each view: (probes, views, 2).
+
+    The first rank counts ties against the probe, and the second in its favour, so the two differ
+    only where rounding decides. Both are infinite in a view that lacks the probe's subject.
+    """
+    shape = len(probes.numbers), int(gallery.views.max()) + 1, 2
+    limits = torch.full(shape, torch.inf, dtype=torch.float64, device=probes.points.device)
+    for tile in tiles():
+        near, columns = tile.distances.masked_fill(~tile.is_match, torch.inf).min(1)
+        upper = tie_limit(near, tile.probe_errors + tile.gallery_errors[columns])
+        own = torch.stack([upper, near - (upper - near).nan_to_num(0)], 1)
+        limits[:, tile.view] = limits[:, tile.view].minimum(own)
+
+    ranks = torch.ones_like(limits).masked_fill_(limits.isinf(), torch.inf)
+    for tile in tiles():
+        wrong = tile.distances.masked_fill(tile.is_match, torch.inf)[:, None]
+        ranks[:, tile.view] += (wrong <= limits[:, tile.view, :, None].to(wrong.dtype)).sum(2)
+    return ranks
 
 
 class _Nearest:
-    """For each row, the nearest entry of the tiles so far."""
+    """For each probe, the nearest gallery entry of the tiles so far."""
 
     def __init__(self, like: Tensor) -> None:
         self._distance = like.new_full((len(like),), torch.inf)
         self.number = like.new_zeros(len(like), dtype=torch.int64)
 
-    def update(self, tile: Tensor, numbers: Tensor) -> None:
+    def update(self, tile: Tensor, gallery: Entries) -> None:
         distance, column = tile.min(1)
-        self.number = torch.where(distance < self._distance, numbers[column], self.number)
+        numbers = upload(gallery.numbers, tile.device)[column]
+        self.number = torch.where(distance < self._distance, numbers, self.number)
         self._distance = torch.minimum(distance, self._distance)

@@ -1,7 +1,7 @@
 """Every cell against every other, a tile of several cells by several at a time.
 
 A cell has one place for each subject, so the true matches of two cells lie on a diagonal. A probe's
-rank is the count of entries as near as its match, so nothing is sorted, and one tile of distances
+rank is the count of entries at least as near as its match, so nothing is sorted, and one tile of distances
 serves both directions. The host only queues work, and reads the result at the end.
 """
 
@@ -16,27 +16,34 @@ from torch import Tensor
 
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.evaluation.distances import Block, distances, factors, read_block, tie_limit
-from ccgr_data.evaluation.points import Indices, Mask, Points, upload
+from ccgr_data.evaluation.distances import (
+    CACHE_BYTES,
+    PointBlock,
+    Points,
+    distances,
+    factors,
+    read_block,
+    tie_limit,
+    upload,
+)
+from ccgr_data.evaluation.report.metrics import RANKS
+from ccgr_data.evaluation.test_set import Indices, Mask
 
-RANKS = (1, 5)
 #: The points on one side of a tile, unless they would hold more than _SIDE_VALUES.
 TILE_SIDE = {"cpu": 1200, "cuda": 3600}
 _SIDE_VALUES = 1 << 24
-#: On a CPU, the bytes of cells that are held while the others stream past.
-HELD_BYTES = 512 << 20
 _TILE_BYTES = 2 << 30  # left free on a GPU
 
-_TRIAL_SIDE = 1600
-#: float32 will do if it decides no more than this share of a trial's probes unlike float64.
-TRIAL_TOLERANCE = 3e-4
+_SAMPLE_SIDE = 1600
+#: float32 is used if at most this share of a sample's outcomes differ from float64's.
+FLOAT32_TOLERANCE = 3e-4
 
 
 class Side(NamedTuple):
     """Several cells, as one side of a tile."""
 
     factors: Tensor
-    blur: Tensor  # (cells, subjects)
+    rounding_error: Tensor  # (cells, subjects)
     present: Tensor  # (cells, subjects)
 
 
@@ -64,14 +71,14 @@ def count_hits(
     def add(probes: slice, galleries: slice, found: Tensor) -> None:
         hits[probes].index_add_(1, column_of[galleries], (found & counts[probes, galleries]).byte())
 
-    room = _room_for_cells(device)
+    budget = _memory_for_cells(device)
     with progress("Scoring", int(needed[waiting].sum()), show=rank.rank == 0) as advance:
-        # Each pass keeps as many groups as fit, and meets them with all the later ones.
+        # Each pass keeps as many groups as fit, and compares them with all the later ones.
         while waiting:
             held: dict[int, Side] = {}
             for number in range(waiting[0], len(groups)):
                 used = sum(side.factors.nbytes for side in held.values())
-                keep = waiting[:1] == [number] and (not held or used < room)
+                keep = waiting[:1] == [number] and (not held or used < budget)
                 if not (keep or needed[list(held), number].any()):
                     continue
                 block, present = _read(points, members[groups[number]], dtype)
@@ -87,9 +94,9 @@ def count_hits(
     return hits.cpu().numpy()
 
 
-def float32_will_do(points: Points, members: Indices) -> bool:
-    """Score a sample of cells in both precisions. A job no larger than that needs no float32."""
-    size = _cells_per_side(points, members.shape[1], _TRIAL_SIDE)
+def float32_is_accurate(points: Points, members: Indices) -> bool:
+    """Score a sample of cells in both precisions. A grid as small as the sample uses float64."""
+    size = _cells_per_side(points, members.shape[1], _SAMPLE_SIDE)
     if len(members) <= 2 * size:
         return False
     first, second = np.random.default_rng(0).permutation(members)[: 2 * size].reshape(2, size, -1)
@@ -98,14 +105,18 @@ def float32_will_do(points: Points, members: Indices) -> bool:
         left = _side(*_read(points, first, dtype), left=True)
         right = _side(*_read(points, second, dtype), left=False)
         found.append(torch.cat(_tile_hits(left, right)))
-    trials = len(RANKS) * size * np.count_nonzero(np.stack([first, second]) >= 0)
-    return int((found[0] != found[1]).sum()) <= TRIAL_TOLERANCE * int(trials)
+    outcomes = len(RANKS) * size * np.count_nonzero(np.stack([first, second]) >= 0)
+    return int((found[0] != found[1]).sum()) <= FLOAT32_TOLERANCE * int(outcomes)
 
 
 def _tile_hits(left: Side, right: Side) -> tuple[Tensor, Tensor]:
     """(probe cells, gallery cells, RANKS, subjects), with the left as probes and then the right."""
-    tile = distances(left.factors, right.factors).view(*left.blur.shape, *right.blur.shape)
-    limit = tie_limit(tile.diagonal(dim1=1, dim2=3), left.blur[:, None] + right.blur)
+    tile = distances(left.factors, right.factors).view(
+        *left.rounding_error.shape, *right.rounding_error.shape
+    )
+    limit = tie_limit(
+        tile.diagonal(dim1=1, dim2=3), left.rounding_error[:, None] + right.rounding_error
+    )
     matched = (left.present[:, None] & right.present)[:, :, None]
     flags = torch.empty_like(tile)  # floats are summed much faster than booleans
     forward = torch.le(tile, limit.mT[..., None], out=flags).sum(3).mT
@@ -116,7 +127,7 @@ def _tile_hits(left: Side, right: Side) -> tuple[Tensor, Tensor]:
     return forward, backward.transpose(0, 1)
 
 
-def _read(points: Points, members: Indices, dtype: torch.dtype) -> tuple[Block, Tensor]:
+def _read(points: Points, members: Indices, dtype: torch.dtype) -> tuple[PointBlock, Tensor]:
     block = read_block(points, members.clip(0).ravel(), dtype)
     present = upload(members >= 0, points.device)
     # An empty place gets a length beyond any point's, so that it is never near a probe.
@@ -124,17 +135,17 @@ def _read(points: Points, members: Indices, dtype: torch.dtype) -> tuple[Block, 
     return block, present
 
 
-def _side(block: Block, present: Tensor, *, left: bool) -> Side:
-    return Side(factors(block, left=left), block.blur.view_as(present), present)
+def _side(block: PointBlock, present: Tensor, *, left: bool) -> Side:
+    return Side(factors(block, left=left), block.rounding_error.view_as(present), present)
 
 
 def _cells_per_side(points: Points, subjects: int, side: int) -> int:
     return max(1, min(side, _SIDE_VALUES // points.values) // subjects)
 
 
-def _room_for_cells(device: torch.device) -> float:
+def _memory_for_cells(device: torch.device) -> float:
     if device.type == "cpu":
-        return HELD_BYTES
+        return CACHE_BYTES
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     usable = min(free + torch.cuda.memory_reserved(device), allowed)

@@ -1,8 +1,9 @@
-"""The paper's experiments. Each trains what it needs in `out`, and ends in a table and a picture.
+"""The paper's experiments. Each trains what it needs in `out`, and ends in a table and a plot.
 
 They take the keywords of `train`, resume as it does, and run under torchrun.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,15 +13,15 @@ from ccgr_data._runtime.figures import save_figure
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.catalog import PRESETS
 from ccgr_data.errors import UsageError
-from ccgr_data.evaluation import Report
-from ccgr_data.evaluation.probes import LABELS
-from ccgr_data.evaluation.scores import Group
+from ccgr_data.evaluation.report.files import describe_stamp
+from ccgr_data.evaluation.report.metrics import LABELS, Group
+from ccgr_data.evaluation.report.report import CCGRReport
 from ccgr_data.modalities import modalities_named
 from ccgr_data.roots import Root, open_store
 from ccgr_data.studies import plots
-from ccgr_data.studies.comparison import compare
+from ccgr_data.studies.comparison import caveat_notes, compare
 from ccgr_data.studies.duration import say_duration
-from ccgr_data.studies.sheets import Line, Sheet, Value, save_sheets, show_sheets
+from ccgr_data.studies.tables import Line, ScoreTable, Value, save_tables, show_tables
 from ccgr_data.training import Recipe, Settings, train
 from ccgr_data.training.devices import working_on
 from ccgr_data.training.distributed import on_first_rank, say
@@ -35,7 +36,9 @@ _TABLE_4 = [preset for preset in PRESETS if not preset.startswith("covariates")]
 _RANK_1 = ("rank1_easy", "rank1_hard", "rank1")
 
 
-def table4(recipe: Recipe, out: AnyPath, root: Root = None, **options: Any) -> dict[str, Report]:
+def table4(
+    recipe: Recipe, out: AnyPath, root: Root = None, **options: Any
+) -> dict[str, CCGRReport]:
     """One run on each of the presets A, B1, B2, B3 and C: Table 4 and Figure 8."""
     folder, settings = user_path(out), _checked(options)
     filters = options.pop("filters", None) or {}
@@ -53,10 +56,10 @@ def table4(recipe: Recipe, out: AnyPath, root: Root = None, **options: Any) -> d
         groups = {name: report.subset() for name, report in reports.items()}
         notes = [
             "The draws of B1 to B3 are this library's own, and so is their protocol: retrieval.",
-            *_synthetic(reports["C"]),
+            *_caveats(reports),
         ]
-        sheet = _rank1_sheet(f"Table 4: {_title(recipe)}", "group", groups, notes)
-        on_first_rank(lambda: _finish(folder / "table4", [sheet], plots.bars(sheet)))
+        table = _rank1_table(f"Table 4: {_title(recipe)}", "group", groups, notes)
+        on_first_rank(lambda: _finish(folder / "table4", [table], plots.bars(table), reports))
     return reports
 
 
@@ -68,29 +71,33 @@ def figure9(recipe: Recipe, out: AnyPath, root: Root = None, **options: Any) -> 
         curve = report.covariate_curve()
         notes = [
             "The gallery is whole throughout. The order of the covariates is this library's own.",
-            *_synthetic(report),
+            *_caveats({"run": report}),
         ]
         groups = {str(count): group for count, group in curve.items()}
-        sheet = _rank1_sheet(f"Figure 9: {_title(recipe)}", "covariates under test", groups, notes)
-        on_first_rank(lambda: _finish(folder / "figure9", [sheet], plots.curves(sheet)))
+        table = _rank1_table(f"Figure 9: {_title(recipe)}", "covariates under test", groups, notes)
+        on_first_rank(
+            lambda: _finish(folder / "figure9", [table], plots.curves(table), {"run": report})
+        )
     return curve
 
 
 def baselines(
     recipes: Iterable[Recipe], out: AnyPath, root: Root = None, **options: Any
-) -> dict[str, Report]:
-    """One run of each recipe, side by side: Tables 2 and 3. It first says how long they take."""
+) -> dict[str, CCGRReport]:
+    """One run of each recipe, side by side: Tables 2 and 3. It first estimates their time."""
     folder, settings = user_path(out), _checked(options)
-    runs = {folder / f"{recipe.model}-{recipe.modality}": recipe for recipe in recipes}
+    runs = _run_folders(folder, recipes)
     if not runs:
         raise UsageError("There is nothing to train: no model takes any of these modalities.")
     with working_on(settings.device) as device:
         say_duration(runs, root, options.get("filters") or {}, settings, device)
         reports = {run.name: _scored(recipe, run, root, options) for run, recipe in runs.items()}
         groups = {name: report.subset() for name, report in reports.items()}
-        notes = _synthetic(next(iter(reports.values())))
-        sheet = _rank1_sheet("Tables 2 and 3", "run", groups, notes)
-        on_first_rank(lambda: _finish(folder / "baselines", _compared(runs), plots.bars(sheet)))
+        notes = _caveats(reports)
+        table = _rank1_table("Tables 2 and 3", "run", groups, notes)
+        on_first_rank(
+            lambda: _finish(folder / "baselines", _compared(runs), plots.bars(table), reports)
+        )
     return reports
 
 
@@ -117,7 +124,7 @@ def baseline_recipes(
 
 
 def _checked(options: Mapping[str, Any]) -> Settings:
-    """Refuse now what would otherwise fail after days of training."""
+    """Check now what would otherwise fail after days of training."""
     require("matplotlib", "plot")
     settings = options.get("settings") or Settings()
     if not settings.score:
@@ -125,26 +132,28 @@ def _checked(options: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _scored(recipe: Recipe, run: Path, root: Root, options: Mapping[str, Any]) -> Report:
+def _scored(recipe: Recipe, run: Path, root: Root, options: Mapping[str, Any]) -> CCGRReport:
     if (report := train(recipe, run, root, **options)) is None:
-        raise UsageError(f"The study needs the scores of {run}. Why it has none is said above.")
+        raise UsageError(
+            f"The study needs the scores of {run}. The reason why it has none is above."
+        )
     return report
 
 
-def _compared(runs: Mapping[Path, Recipe]) -> list[Sheet]:
+def _compared(runs: Mapping[Path, Recipe]) -> list[ScoreTable]:
     try:
-        return list(compare(runs).sheets)
+        return list(compare(runs).tables)
     except UsageError:  # the modalities do not have the same test sequences
         by_modality = {
             recipe.modality: [run for run in runs if runs[run].modality == recipe.modality]
             for recipe in runs.values()
         }
-        return [sheet for own in by_modality.values() for sheet in compare(own).sheets]
+        return [table for own in by_modality.values() for table in compare(own).tables]
 
 
-def _rank1_sheet(
+def _rank1_table(
     title: str, label: str, groups: Mapping[str, Group], notes: Sequence[str]
-) -> Sheet:
+) -> ScoreTable:
     figures = [name for name in _RANK_1 if any(name in g.headline for g in groups.values())]
 
     def value(group: Group, name: str) -> Value | None:
@@ -153,19 +162,43 @@ def _rank1_sheet(
 
     lines = [Line([name], [value(group, f) for f in figures]) for name, group in groups.items()]
     notes = [*notes, "Intervals are 95%, over subjects."]
-    return Sheet(title, [label], [LABELS[name] for name in figures], lines, notes)
+    return ScoreTable(title, [label], [LABELS[name] for name in figures], lines, notes)
 
 
 def _title(recipe: Recipe) -> str:
     return f"{recipe.model} on {recipe.modality}"
 
 
-def _synthetic(report: Report) -> list[str]:
-    return ["The data is synthetic."] if report.synthetic else []
+def _caveats(reports: Mapping[str, CCGRReport]) -> list[str]:
+    return caveat_notes({name: report.caveats for name, report in reports.items()})
 
 
-def _finish(stem: Path, sheets: Sequence[Sheet], figure: "Figure") -> None:
-    show_sheets(sheets)
-    paths = save_sheets(sheets, stem)
-    paths += [save_figure(figure, stem.with_suffix(ending)) for ending in (".png", ".pdf")]
+def _stamps(reports: Mapping[str, CCGRReport]) -> str:
+    """The digest and step of each run."""
+    origins = {name: report.provenance for name, report in reports.items()}
+    return "; ".join(
+        f"{name}: {describe_stamp(one.stamp())}" for name, one in origins.items() if one
+    )
+
+
+def _run_folders(folder: Path, recipes: Iterable[Recipe]) -> dict[Path, Recipe]:
+    """Recipes whose models have one name, such as v1.py:Mine and v2.py:Mine, are numbered."""
+    runs, seen = {}, Counter[str]()
+    for recipe in recipes:
+        name = f"{recipe.model}-{recipe.modality}"
+        seen[name.lower()] += 1
+        number = seen[name.lower()]
+        runs[folder / (name if number == 1 else f"{name}-{number}")] = recipe
+    return runs
+
+
+def _finish(
+    stem: Path, tables: Sequence[ScoreTable], figure: "Figure", reports: Mapping[str, CCGRReport]
+) -> None:
+    stamps = _stamps(reports)
+    first, *others = tables
+    tables = [first._replace(notes=[*first.notes, f"Made from {stamps}."]), *others]
+    show_tables(tables)
+    paths = save_tables(tables, stem)
+    paths += [save_figure(figure, stem.with_suffix(end), stamps) for end in (".png", ".pdf")]
     say(f"Wrote {', '.join(path.name for path in paths)} to {stem.parent}.")

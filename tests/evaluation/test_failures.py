@@ -5,7 +5,7 @@ from PIL import Image
 from ccgr_data import CCGR, evaluate
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.evaluation import Provenance, load_embeddings, save_embeddings
-from ccgr_data.evaluation.failures import worst_probes
+from ccgr_data.evaluation.report.failures import worst_probes
 from tests.evaluation import reference
 from tests.evaluation.reference import make
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ccgr_data.evaluation import distances, evaluate, tiles
-from ccgr_data.evaluation.points import Points
+from ccgr_data.evaluation.distances import Points
 from tests.evaluation import reference
 from tests.evaluation.reference import DEVICES, KINDS, check, make
 
@@ -32,7 +32,7 @@ def test_float32_distances_are_right_to_a_millionth(kind, device):
 def test_float32_in_small_tiles_and_little_memory_under_reduced_precision(
     kind, device, monkeypatch
 ):
-    monkeypatch.setattr(tiles, "_room_for_cells", lambda device: 50_000)
+    monkeypatch.setattr(tiles, "_memory_for_cells", lambda device: 50_000)
     monkeypatch.setitem(tiles.TILE_SIDE, device, 120)
     data = make(kind=kind, subjects=37, shape=(64, 2))
     torch.set_float32_matmul_precision("medium")  # TF32 on a GPU, bfloat16 on some CPUs
@@ -62,7 +62,7 @@ def test_a_backends_own_precision_is_overruled_and_restored():
 def test_a_trial_sends_what_float32_cannot_tell_apart_to_float64(
     kind, precision, device, monkeypatch
 ):
-    monkeypatch.setattr(tiles, "_TRIAL_SIDE", 200)
+    monkeypatch.setattr(tiles, "_SAMPLE_SIDE", 200)
     data = make(kind=kind, subjects=40, shape=(64, 2))
     report = evaluate(*data, device=device)
     assert report.precision == precision

@@ -9,7 +9,8 @@ from PIL import Image
 
 from ccgr_data import catalog, evaluate
 from ccgr_data.catalog.keys import CELLS
-from ccgr_data.evaluation import Provenance, caveats, published
+from ccgr_data.evaluation import Provenance, test_set
+from ccgr_data.evaluation.report import published
 from tests.evaluation.reference import make
 
 TEST = np.array([subject.id for subject in catalog.SUBJECTS if subject.split == "test"])
@@ -76,16 +77,16 @@ def test_other_training_subjects_are_no_caveat(trained_on, seen):
 def test_what_counts_as_the_full_test_set():
     everything = (TEST[:, None] * CELLS + np.arange(CELLS)).ravel()
     full = everything[np.random.default_rng(0).random(len(everything)) < 0.91]
-    assert caveats.grid_caveat(full) is None
-    assert "398 of the 399" in caveats.grid_caveat(full[full // CELLS != 700])
-    assert "cells" in caveats.grid_caveat(full[full % CELLS != 5])
-    assert "only" in caveats.grid_caveat(full[::2])
-    assert "training split" in caveats.grid_caveat(np.append(full, CELLS))
+    assert test_set.grid_caveat(full) is None
+    assert "398 of the 399" in test_set.grid_caveat(full[full // CELLS != 700])
+    assert "cells" in test_set.grid_caveat(full[full % CELLS != 5])
+    assert "only" in test_set.grid_caveat(full[::2])
+    assert "training split" in test_set.grid_caveat(np.append(full, CELLS))
 
     mini = full[::33]
-    assert caveats.retrieval_caveat(mini, mini[:795]) is None
-    assert "Mini's has 795" in caveats.retrieval_caveat(mini, mini[:400])
-    assert "more than" in caveats.retrieval_caveat(full, mini[:795])
+    assert test_set.retrieval_caveat(mini, mini[:795]) is None
+    assert "Mini's has 795" in test_set.retrieval_caveat(mini, mini[:400])
+    assert "more than" in test_set.retrieval_caveat(full, mini[:795])
 
 
 def test_the_published_tables_agree_with_each_other():
@@ -94,7 +95,9 @@ def test_the_published_tables_agree_with_each_other():
     views = np.mean(list(published.BY_VIEW.values()), 0)
     assert views == pytest.approx(published.BY_PROBE["NM2"], abs=0.3)
     easy = fmean(row[1] for walk, row in published.BY_PROBE.items() if walk != "NM1")
-    assert easy == pytest.approx(published.FULL.rows["DeepGaitV2", "silhouette"][1], abs=0.1)
+    assert easy == pytest.approx(
+        published.FULL.by_source[published.AUTHORS]["DeepGaitV2", "silhouette"][1], abs=0.1
+    )
 
 
 def test_save_writes_csv_and_pictures(report, tmp_path):
@@ -109,5 +112,5 @@ def test_save_writes_csv_and_pictures(report, tmp_path):
 
 
 def test_save_without_matplotlib_writes_the_rest(report, tmp_path, monkeypatch):
-    monkeypatch.setattr("ccgr_data.evaluation.saving.can_draw", lambda: False)
+    monkeypatch.setattr("ccgr_data.evaluation.report.report.can_draw", lambda: False)
     assert {path.suffix for path in report.save(tmp_path)} == {".json", ".csv", ".parquet"}

@@ -39,7 +39,7 @@ import numpy as np
 from ccgr_data import catalog, evaluate
 from ccgr_data.evaluation import tiles
 
-tiles.HELD_BYTES, tiles._SIDE_VALUES = 16 << 20, 1 << 19
+tiles.CACHE_BYTES, tiles._SIDE_VALUES = 16 << 20, 1 << 19
 cells = [(walk.name, view.name) for walk in catalog.WALKS for view in catalog.VIEWS[:2]]
 keys = [f"{subject}/{walk}/{view}" for subject in range(601, 617) for walk, view in cells]
 embeddings = np.random.default_rng(0).random((len(keys), 1 << 15), np.float32)

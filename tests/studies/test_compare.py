@@ -16,7 +16,7 @@ EMBEDDINGS, KEYS = make(subjects=20)
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Saves a report of the embeddings with some noise, and returns its folder."""
-    monkeypatch.setattr("ccgr_data.evaluation.saving.can_draw", lambda: False)
+    monkeypatch.setattr("ccgr_data.evaluation.report.report.can_draw", lambda: False)
 
     def run(
         name, seed=0, noise=0.3, trained_on=(), rate=0.1, step=9, validate=0, update=None, **options

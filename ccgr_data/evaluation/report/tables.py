@@ -1,20 +1,28 @@
-"""A report's figures as tables, laid out as in the paper."""
+"""A report's figures as tables, laid out as in the paper, and as CSV."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import csv
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from io import StringIO
 from statistics import fmean
 
 from rich import box
 from rich.table import Column, Table
 
 from ccgr_data._runtime.html import html_table
-from ccgr_data.catalog import COVARIATES, VIEWS
-from ccgr_data.evaluation import published
-from ccgr_data.evaluation.probes import LABELS
-from ccgr_data.evaluation.scores import Group
+from ccgr_data.catalog import COVARIATES, VIEWS, WALKS
+from ccgr_data.evaluation.report import published
+from ccgr_data.evaluation.report.metrics import LABELS, Group, Matrix
+from ccgr_data.evaluation.test_set import CCGR_PROTOCOLS
 
 Percents = Mapping[str, float]
+Row = Sequence[object]
 
 _YOURS = "this run"
+_CATALOG_ORDER = [*(walk.name for walk in WALKS), *(view.name for view in VIEWS)]
+
+
+def protocol_title(name: str) -> str:
+    return f"{name.capitalize() if name in CCGR_PROTOCOLS else name} protocol"
 
 
 def walk_groups(*, mixed: bool) -> dict[str, list[str]]:
@@ -94,15 +102,50 @@ def published_view_table(by_view: Percents) -> Table:
 
 
 def published_table(headline: Percents, paper: published.Results) -> Table:
-    figures, results, notes = paper
-    headers = [LABELS[figure].replace(" ", "\n") for figure in figures]
+    headers = [LABELS[figure].replace(" ", "\n") for figure in paper.figures]
     table = new_table("Beside the published results", ["model"], headers)
-    yours = (f"{headline[figure]:.2f}" if figure in headline else "" for figure in figures)
+    yours = (f"{headline[figure]:.2f}" if figure in headline else "" for figure in paper.figures)
     table.add_row(_YOURS, *yours, style="bold")
-    for names, row in results.items():
-        table.add_row(", ".join(names), *map(str, row))
-    table.caption = " ".join(notes)
+    for source, rows in paper.by_source.items():
+        table.add_section()
+        table.add_row(f"From {source}:", style="italic")
+        for names, row in rows.items():
+            table.add_row(", ".join(names), *("" if value is None else str(value) for value in row))
+    table.caption = " ".join(paper.notes)
     return table
+
+
+def probe_set_table(by_view: Matrix) -> Table:
+    """Another dataset's rank-1, with a row for each probe view and a column for each probe set."""
+    table = new_table("Rank-1 by the probe's view", ["view"], [name or "all" for name in by_view])
+    for view in sorted(set().union(*by_view.values())):
+        table.add_row(view, *_percents(column.get(view) for column in by_view.values()))
+    return table
+
+
+def matrix_rows(matrix: Mapping[str, Percents]) -> list[Row]:
+    """A header of galleries, then a row for each probe. None marks a pair that has no score."""
+    galleries = sorted(set().union(*matrix.values()), key=_CATALOG_ORDER.index)
+    rows: list[Row] = [[probe, *map(row.get, galleries)] for probe, row in matrix.items()]
+    return [["probe", *galleries], *rows]
+
+
+def csv_text(rows: Sequence[Row], **constant: str | None) -> str:
+    """The first row is the header. Each keyword that is not empty adds a column of that value.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe before it.
+    """
+    added = {name: value for name, value in constant.items() if value}
+    text = StringIO()
+    csv.writer(text).writerows(
+        [f"'{cell}" if _is_formula(cell) else cell for cell in row]
+        for row in ([*rows[0], *added], *([*row, *added.values()] for row in rows[1:]))
+    )
+    return text.getvalue()
+
+
+def _is_formula(cell: object) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
 
 
 def new_table(title: str, labels: Iterable[str], figures: Iterable[str]) -> Table:

@@ -1,7 +1,7 @@
-"""The figures that the dataset's authors publish.
+"""Published results on CCGR.
 
-From Zou et al., "Cross-Covariate Gait Recognition: A Benchmark" (AAAI 2024), with the authors'
-later corrections and their results on Mini. All are in percent.
+Most are from Zou et al., "Cross-Covariate Gait Recognition: A Benchmark" (AAAI 2024), with the authors'
+later corrections and their results on Mini. The RGB results are from later work. All are in percent.
 """
 
 from typing import NamedTuple
@@ -11,29 +11,34 @@ class Results(NamedTuple):
     """The published results on one test set."""
 
     figures: tuple[str, ...]
-    rows: dict[tuple[str, str], tuple[float, ...]]  # by model and modality
+    #: By source, and then by model and modality. None marks a figure that the source lacks.
+    by_source: dict[str, dict[tuple[str, str], tuple[float | None, ...]]]
     notes: tuple[str, ...]
 
+
+AUTHORS = "CCGR's authors"
 
 #: Tables 2 and 3.
 FULL = Results(
     ("rank1_hard", "rank1_easy", "rank5_hard", "rank5_easy"),
     {
-        ("GEINet", "silhouette"): (3.10, 4.62, 9.20, 12.7),
-        ("GaitSet", "silhouette"): (25.3, 35.3, 46.7, 58.9),
-        ("GaitPart", "silhouette"): (22.6, 32.7, 42.9, 55.5),
-        ("GaitGL", "silhouette"): (23.1, 35.2, 39.9, 54.1),
-        ("CSTL", "silhouette"): (7.25, 11.8, 13.79, 20.1),
-        ("GaitBase", "silhouette"): (31.3, 43.8, 51.3, 64.4),
-        ("DeepGaitV2", "silhouette"): (42.5, 55.2, 63.2, 75.2),
-        ("GaitGraph", "pose"): (15.2, 25.2, 37.2, 51.6),
-        ("GaitGraph2", "pose"): (0.26, 0.27, 1.4, 1.41),
-        ("GaitSet", "parsing"): (31.6, 42.8, 54.8, 67.0),
-        ("GaitPart", "parsing"): (29.0, 40.9, 51.5, 64.5),
-        ("GaitGL", "parsing"): (28.4, 42.1, 46.6, 61.4),
-        ("CSTL", "parsing"): (27.9, 40.7, 47.1, 61.5),
-        ("GaitBase", "parsing"): (48.1, 62.0, 67.7, 79.6),
-        ("DeepGaitV2", "parsing"): (58.8, 71.8, 77.0, 87.0),
+        AUTHORS: {
+            ("GEINet", "silhouette"): (3.10, 4.62, 9.20, 12.7),
+            ("GaitSet", "silhouette"): (25.3, 35.3, 46.7, 58.9),
+            ("GaitPart", "silhouette"): (22.6, 32.7, 42.9, 55.5),
+            ("GaitGL", "silhouette"): (23.1, 35.2, 39.9, 54.1),
+            ("CSTL", "silhouette"): (7.25, 11.8, 13.79, 20.1),
+            ("GaitBase", "silhouette"): (31.3, 43.8, 51.3, 64.4),
+            ("DeepGaitV2", "silhouette"): (42.5, 55.2, 63.2, 75.2),
+            ("GaitGraph", "pose"): (15.2, 25.2, 37.2, 51.6),
+            ("GaitGraph2", "pose"): (0.26, 0.27, 1.4, 1.41),
+            ("GaitSet", "parsing"): (31.6, 42.8, 54.8, 67.0),
+            ("GaitPart", "parsing"): (29.0, 40.9, 51.5, 64.5),
+            ("GaitGL", "parsing"): (28.4, 42.1, 46.6, 61.4),
+            ("CSTL", "parsing"): (27.9, 40.7, 47.1, 61.5),
+            ("GaitBase", "parsing"): (48.1, 62.0, 67.7, 79.6),
+            ("DeepGaitV2", "parsing"): (58.8, 71.8, 77.0, 87.0),
+        }
     },
     (
         "GaitBase and DeepGaitV2 on parsing are the authors' later corrections, from batches of "
@@ -44,22 +49,34 @@ FULL = Results(
 )
 
 MINI = Results(
-    ("rank1", "map", "minp_authors"),
+    ("rank1", "map", "minp_authors", "minp"),
     {
-        ("GaitSet", "silhouette"): (13.77, 15.39, 5.75),
-        ("GaitPart", "silhouette"): (8.02, 10.12, 3.52),
-        ("GaitGL", "silhouette"): (17.51, 18.12, 6.85),
-        ("GaitBase", "silhouette"): (26.99, 24.89, 9.72),
-        ("DeepGaitV2", "silhouette"): (39.37, 36.01, 16.77),
-        ("GaitSet", "parsing"): (18.09, 19.18, 7.38),
-        ("GaitPart", "parsing"): (10.6, 12.29, 4.25),
-        ("GaitGL", "parsing"): (22.53, 22.58, 9.06),
-        ("GaitBase", "parsing"): (38.96, 35.48, 16.08),
-        ("DeepGaitV2", "parsing"): (50.43, 46.53, 24.43),
+        AUTHORS: {
+            ("GaitSet", "silhouette"): (13.77, 15.39, 5.75, None),
+            ("GaitPart", "silhouette"): (8.02, 10.12, 3.52, None),
+            ("GaitGL", "silhouette"): (17.51, 18.12, 6.85, None),
+            ("GaitBase", "silhouette"): (26.99, 24.89, 9.72, None),
+            ("DeepGaitV2", "silhouette"): (39.37, 36.01, 16.77, None),
+            ("GaitSet", "parsing"): (18.09, 19.18, 7.38, None),
+            ("GaitPart", "parsing"): (10.6, 12.29, 4.25, None),
+            ("GaitGL", "parsing"): (22.53, 22.58, 9.06, None),
+            ("GaitBase", "parsing"): (38.96, 35.48, 16.08, None),
+            ("DeepGaitV2", "parsing"): (50.43, 46.53, 24.43, None),
+        },
+        "GaitMax's project page": {
+            ("BigGait", "rgb"): (80.7, 65.8, None, 59.8),
+            ("GaitMax", "rgb"): (83.6, 74.2, None, 62.2),
+        },
+        "BiggerGait's paper, Table 1": {
+            ("BigGait", "rgb"): (88.0, None, None, None),
+            ("BiggerGait", "rgb"): (85.7, None, None, None),
+            ("BiggerGait (grouped)", "rgb"): (87.8, None, None, None),
+        },
     },
     (
-        "The published mINP is by the formula in the CCGR authors' code (authors' mINP). "
-        "OpenGait now computes the usual mINP, which is higher.",
+        "The CCGR authors' mINP is by the formula in their own code (authors' mINP). "
+        "OpenGait now computes the usual mINP, which is higher. "
+        "We take the mINP on GaitMax's page to be the usual one.",
     ),
 )
 

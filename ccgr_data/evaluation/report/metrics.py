@@ -14,10 +14,79 @@ from ccgr_data._runtime.html import html_page, html_table, html_text
 from ccgr_data.catalog import AGE_GROUPS, COVARIATES, VIEWS, WALKS
 from ccgr_data.catalog.keys import unpack
 from ccgr_data.catalog.names import Record
-from ccgr_data.evaluation.intervals import Interval
-from ccgr_data.evaluation.probes import LABELS, codes_of, tallies
+from ccgr_data.evaluation.report.intervals import Floats, Interval, Tally
+from ccgr_data.evaluation.report.probes import codes_of
 
+Matrix = dict[str, dict[str, float]]
+
+#: The ranks that the cross-view protocols report.
+RANKS = (1, 5)
 _CMC_RANKS = 100
+_GRID_LABELS = {
+    "rank1_hard": "rank-1 hard",
+    "rank1_easy": "rank-1 easy",
+    "rank5_hard": "rank-5 hard",
+    "rank5_easy": "rank-5 easy",
+}
+LABELS = _GRID_LABELS | {
+    "rank1": "rank-1",
+    "rank5": "rank-5",
+    "rank10": "rank-10",
+    "map": "mAP",
+    "minp": "mINP",
+    "minp_authors": "authors' mINP",
+    "reid_rank1": "re-ID rank-1",
+    "reid_map": "re-ID mAP",
+    "reid_minp": "re-ID mINP",
+}
+
+
+def label_of(figure: str) -> str:
+    """A figure's name for people: "rank-1 hard" for "rank1_hard", "rank-1 CL" for "rank1 CL"."""
+    name, space, probe_set = figure.partition(" ")
+    return LABELS[name] + space + probe_set
+
+
+def tallies(table: pa.Table) -> dict[str, Tally]:
+    """Each headline figure that these rows of `per_probe` give, with the subjects sorted."""
+    subjects = pc.index_in(table["subject"], pc.unique(table["subject"]).sort()).to_numpy()
+    return {
+        figure: Tally.of(subjects, shares, weights)
+        for figure, (shares, weights) in _shares(table).items()
+        if weights.any()
+    }
+
+
+def _shares(table: pa.Table) -> dict[str, tuple[Floats, Floats]]:
+    """For each figure, every probe's score from 0 to 1, and its weight."""
+    names = table.column_names
+
+    def column(name: str, missing: int = 0) -> Floats:
+        return table[name].fill_null(missing).to_numpy().astype(float)
+
+    shares = {
+        figure: (column(figure) / 100, column("weight" + figure[len("rankN") :]))
+        for figure in (*_GRID_LABELS, "rank1", "rank5")
+        if figure in names
+    }
+    if "rank" in names:
+        rank, last, matches = column("rank"), column("last_rank", missing=1), column("matches")
+        retrieval = {f"rank{k}": (rank <= k).astype(float) for k in (1, 5, 10)}
+        retrieval |= {"map": column("average_precision") / 100, "minp": matches / last}
+        if "probe_set" not in names:
+            retrieval["minp_authors"] = (matches + 1) / (2 * last)
+        elif shares:
+            retrieval = {f"reid_{name}": retrieval[name] for name in ("rank1", "map", "minp")}
+        shares |= {name: (share, (matches > 0).astype(float)) for name, share in retrieval.items()}
+    if "probe_set" not in names:
+        return shares
+    probe_sets = table["probe_set"].combine_chunks().dictionary_encode()
+    numbers = probe_sets.indices.to_numpy()
+    return {
+        f"{figure} {name}".rstrip(): (share, weights * (numbers == number))
+        for figure, (share, weights) in shares.items()
+        for number, name in enumerate(probe_sets.dictionary.to_pylist())
+    }
 
 
 class Group(Record):
@@ -59,7 +128,7 @@ class Scores(Record):
 
     def __str__(self) -> str:
         return "\n".join(
-            f"{LABELS[name]} {value:.2f}%{_interval_text(self.intervals.get(name))}"
+            f"{label_of(name)} {value:.2f}%{_interval_text(self.intervals.get(name))}"
             for name, value in self.headline.items()
         )
 
@@ -70,7 +139,7 @@ class Scores(Record):
         rows = [("figure", "percent", "95% interval")]
         for name, value in self.headline.items():
             interval = " to ".join(f"{end:.2f}" for end in self.intervals.get(name, ()))
-            rows.append((LABELS[name], f"{value:.2f}", interval))
+            rows.append((label_of(name), f"{value:.2f}", interval))
         yield from map(partial(html_text, bold=True), self._notes())
         yield html_table(self._title(), rows, labels=1)
 

@@ -1,4 +1,4 @@
-"""A report's pictures: the walk x walk and view x view matrices, and the CMC curve."""
+"""A report's plots: the walk x walk and view x view matrices, and the CMC curve."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -6,40 +6,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ccgr_data._runtime.figures import new_figure
-from ccgr_data.catalog import VIEWS, WALKS
+from ccgr_data.evaluation.report.tables import matrix_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_ORDER = [*(walk.name for walk in WALKS), *(view.name for view in VIEWS)]
-TITLES = {
+_TITLES = {
     "walk_pairs": "Rank-1 by covariate, over all pairs of different views",
     "view_pairs": "Rank-1 by view, NM2 against NM1",
     "cmc": "Cumulative match characteristic",
 }
 
 
-def as_rows(matrix: Mapping[str, Mapping[str, float]]) -> list[list[str | float | None]]:
-    """A header of galleries, then a row for each probe. None marks a pair that has no score."""
-    galleries = sorted(set().union(*matrix.values()), key=_ORDER.index)
-    rows: list[list[str | float | None]] = [
-        [probe, *map(row.get, galleries)] for probe, row in matrix.items()
-    ]
-    return [["probe", *galleries], *rows]
-
-
 def heat_map(
     name: str, matrix: Mapping[str, Mapping[str, float]], caveats: Sequence[str]
 ) -> "Figure":
     """Probes go down the side and galleries along the bottom."""
-    (_, *galleries), *rows = as_rows(matrix)
+    (_, *galleries), *rows = matrix_rows(matrix)
     figure = new_figure(max(7, 3 + 0.16 * len(galleries)), max(4, 2 + 0.16 * len(rows)))
     axes = figure.subplots()
     image = axes.imshow(np.array([row[1:] for row in rows], float), vmin=0, vmax=100)
     axes.set_xticks(range(len(galleries)), list(map(str, galleries)), rotation=90, fontsize=7)
     axes.set_yticks(range(len(rows)), list(matrix), fontsize=7)
     axes.set(xlabel="gallery", ylabel="probe")
-    figure.suptitle(TITLES[name])
+    figure.suptitle(_TITLES[name])
     axes.set_title("\n".join(caveats), fontsize=8)
     figure.colorbar(image, label="rank-1 (%)", shrink=0.6)
     return figure
@@ -55,6 +45,6 @@ def cmc_curve(cmc: Sequence[float], caveats: Sequence[str]) -> "Figure":
     axes.set_xticks(ticks, list(map(str, ticks)))
     axes.set_xticks([], minor=True)
     axes.grid(color="0.85")
-    figure.suptitle(TITLES["cmc"])
+    figure.suptitle(_TITLES["cmc"])
     axes.set_title("\n".join(caveats), fontsize=8)
     return figure

@@ -1,0 +1,136 @@
+"""Reading the runs of a comparison: their settings, validation scores and saved results."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import JsonValue
+
+from ccgr_data.evaluation.provenance import CCGR, Provenance
+from ccgr_data.evaluation.report import files
+from ccgr_data.evaluation.report.intervals import Tally
+from ccgr_data.evaluation.report.metrics import tallies
+from ccgr_data.evaluation.report.report import AnyReport, DatasetReport, read_report
+
+
+class Result(NamedTuple):
+    """A saved report. Its `per_probe`, 60 MB for the full test set, is reduced to `tallies`."""
+
+    folder: Path
+    report: AnyReport
+    tallies: dict[str, Tally]
+    probes: int
+    subjects: frozenset[object]  #: those who have probes
+
+    @classmethod
+    def read(cls, folder: Path) -> "Result":
+        report = read_report(folder)
+        table = report.per_probe
+        light = report.model_copy(update={"per_probe": table.schema.empty_table()})
+        subjects = frozenset(table["subject"].unique().to_pylist())
+        return cls(folder, light, tallies(table), len(table), subjects)
+
+    @property
+    def dataset(self) -> str:
+        """CCGR, or the name of another dataset's protocol."""
+        return self.report.protocol if isinstance(self.report, DatasetReport) else CCGR
+
+
+@dataclass
+class Run:
+    """One checkpoint, and its results by dataset. `notes` say which results are out of date."""
+
+    name: str
+    provenance: Provenance | None
+    validation: files.ValidationScores | None = None
+    results: dict[str, Result] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def settings(self) -> dict[str, JsonValue]:
+        """All that may tell it from another run, the seed and the way of scoring included."""
+        settings: dict[str, JsonValue] = {}
+        if origin := self.provenance:
+            settings = {"model": origin.model, "modality": origin.modality}
+            for name, value in origin.recipe.items():
+                nested = (
+                    {f"{name}.{k}": v for k, v in value.items()}
+                    if isinstance(value, dict)
+                    else None
+                )
+                settings |= {name: value} if nested is None else nested
+        for dataset, result in self.results.items():
+            prefix = "" if dataset == CCGR else f"{dataset}."
+            settings[f"{prefix}metric"] = result.report.metric
+            settings[f"{prefix}flatten"] = result.report.flatten
+        return settings
+
+    def has_checkpoint_of(self, other: "Run") -> bool:
+        own, theirs = self.provenance, other.provenance
+        if not (own and theirs and own.step == theirs.step):
+            return False
+        return (
+            own.digest == theirs.digest if own.digest else bool(own.run) and own.run == theirs.run
+        )
+
+
+def read_runs(folders: Sequence[Path], names: Sequence[str]) -> list[Run]:
+    """Folders that hold one checkpoint's results on different datasets become one run."""
+    runs: list[Run] = []
+    for new in map(_read_run, folders, names):
+        for run in runs:
+            if new.results and run.has_checkpoint_of(new) and not run.results.keys() & new.results:
+                run.results |= new.results
+                run.notes += new.notes
+                run.validation = run.validation or new.validation
+                break
+        else:
+            runs.append(new)
+    return runs
+
+
+def default_names(paths: Sequence[Path]) -> list[str]:
+    """Each path from the folder that they share."""
+    whole = [path.resolve() for path in paths]
+    shared = os.path.commonpath([path.parent for path in whole] or [Path()])
+    return [path.relative_to(shared).as_posix() for path in whole]
+
+
+def _read_run(folder: Path, name: str) -> Run:
+    if (summary := files.read_summary(folder)) is None:
+        result = Result.read(folder)
+        origin = result.report.provenance
+        run = Run(name, origin, results={result.dataset: result})
+        source = files.run_of(folder, origin)
+        if source and (reason := files.stale_reason(source, origin)):
+            run.notes.append(f"The scores of {name} are not its run's latest: they {reason}.")
+        return run
+
+    run = Run(name, None, summary.validation)
+    for result in _saved_results(folder):
+        origin, place = result.report.provenance, Path(name) / result.folder.relative_to(folder)
+        if reason := files.stale_reason(folder, origin):
+            run.notes.append(f"The scores in {place.as_posix()} are left out: they {reason}.")
+        elif result.dataset in run.results:
+            run.notes.append(f"{place.as_posix()} is left out: it repeats {result.dataset}.")
+        else:
+            run.results[result.dataset] = result
+            run.provenance = run.provenance or origin
+    settings = summary.settings or summary.recipe
+    if summary.settings or not run.results:
+        model, modality = (str(settings.get(key, "")) for key in ("model", "modality"))
+        known = run.provenance or Provenance(model=model, modality=modality)
+        current = {"digest": summary.digest, "step": summary.scored_step, "recipe": settings}
+        run.provenance = known.model_copy(update=current)
+    return run
+
+
+def _saved_results(run: Path) -> Iterator[Result]:
+    """The run's own report, then those on other datasets in the folders directly inside it."""
+    if (run / files.SCORES).is_file():
+        yield Result.read(run)
+    inner = [Result.read(path.parent) for path in sorted(run.glob(f"*/{files.SCORES}"))]
+    inner.sort(key=lambda result: result.folder.name != result.dataset)
+    yield from (result for result in inner if result.dataset != CCGR)
