@@ -23,8 +23,8 @@ def command(
     partition: Annotated[
         Path | None,
         typer.Option(
-            help="The dataset's partition file, such as CCGR-MINI.json or Gait3D.json. It gives the "
-            "test subjects, and the gallery or the probes."
+            help="The dataset's partition file, such as CCGR-MINI.json or Gait3D.json. It gives "
+            "the test subjects, and the gallery or the probes."
         ),
     ] = None,
     one_probe: Annotated[
@@ -47,8 +47,8 @@ def command(
     precision: Annotated[
         str | None,
         typer.Option(
-            help="float32 or float64, for cross-view protocols. Default: float32 if a check finds it "
-            "accurate enough."
+            help="float32 or float64, for cross-view protocols. Default: float32 if a check finds "
+            "it accurate enough."
         ),
     ] = None,
     root: Annotated[

@@ -48,7 +48,7 @@ __all__ = [
     "write_embeddings",
 ]
 
-# The modules that need no torch come first. None is named `evaluate`, which would hide the function.
+# Modules that need no torch come first. One named `evaluate` would hide the function.
 _MODULES = ("provenance", "protocol", "report.report", "scoring", "embeddings_file")
 
 

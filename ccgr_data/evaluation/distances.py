@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ccgr_data._runtime.cores import cores
-from ccgr_data._runtime.devices import Device, compute_device, existing_device
+from ccgr_data._runtime.devices import Device, compute_device, existing_device, upload
 from ccgr_data.errors import DataError
 from ccgr_data.evaluation.report.intervals import Floats
 from ccgr_data.evaluation.test_set import Indices
@@ -45,12 +45,8 @@ def block_rows(values: int) -> int:
     return min(1024, max(1, (1 << 22) // values))
 
 
-def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
-    """Copy to the device, without waiting for the work that is queued there."""
-    tensor = torch.as_tensor(values)
-    if tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    return upload(torch.as_tensor(values), device)
 
 
 def as_array(embeddings: ArrayLike | Tensor) -> NDArray[Any] | Tensor:
@@ -111,7 +107,7 @@ class Points:
         typical = offsets[offsets > 0].median() if offsets.any() else self._centre.abs().max()
         max_exponent = 127 if self._fetch(rows[:1]).itemsize <= 4 else 1023
         self._scale = 2.0 ** min(-math.frexp(float(typical))[1], max_exponent)
-        #: Points closer than this count as equal: rounding leaves parallel unit vectors a little apart.
+        #: Points this close are equal: rounding leaves parallel unit vectors a little apart.
         self.resolution = 2.0**-48 * float(sample[0, 0].norm()) * self._scale if cosine else 0.0
 
     def alongside(
@@ -132,7 +128,7 @@ class Points:
         return block.clamp_(-farthest, farthest).to(dtype)
 
     def _shaped(self, numbers: Indices, min_dtype: torch.dtype) -> Tensor:
-        block = upload(self._fetch(self._rows[numbers]), self.device)
+        block = to_device(self._fetch(self._rows[numbers]), self.device)
         block = block.reshape(len(block), self.values if self._flatten else block.shape[1], -1)
         dtype = torch.float64 if self._cosine else torch.promote_types(block.dtype, min_dtype)
         if not self._cosine:
@@ -148,7 +144,7 @@ class Points:
     def _fetch(self, rows: Indices) -> Tensor:
         """A copy of these rows, in a floating-point type."""
         if isinstance(self._embeddings, Tensor):
-            block = self._embeddings[upload(rows, self._embeddings.device)]
+            block = self._embeddings[to_device(rows, self._embeddings.device)]
             return block if block.is_floating_point() else block.double()
         array = self._embeddings[rows]
         usual = array.dtype in (np.float16, np.float32, np.float64)
@@ -209,7 +205,7 @@ def distances(left: Tensor, right: Tensor) -> Tensor:
 
 
 def tie_limit(distance: Tensor, rounding_error: Tensor) -> Tensor:
-    """The largest distance that ties with this one, given the sum of both points' rounding errors."""
+    """The largest distance that ties with this one, given both points' summed rounding error."""
     return torch.hypot(distance * (1 + TIE), rounding_error)
 
 

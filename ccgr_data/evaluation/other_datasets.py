@@ -45,7 +45,7 @@ def split_keys(keys: Sequence[str]) -> NDArray[np.str_]:
     for row, parts in enumerate(names):
         if len(parts) != 3 or not all(parts):
             raise DataError(
-                f"A key is subject/condition/view, like '075/nm-01/090'; key {row} is {keys[row]!r}."
+                f"A key is subject/condition/view, like 075/nm-01/090; key {row} is {keys[row]!r}."
             )
     check_unique(np.array(keys), keys.__getitem__)
     return np.array(names)
@@ -151,7 +151,7 @@ class DatasetTestSet:
         if not listed:
             raise UsageError(
                 f"The {self.protocol.name} protocol takes its probes from a partition file's "
-                "PROBE_SET. Pass the file with --partition (in Python: partition=... or probes=...)."
+                "PROBE_SET. Pass the file with --partition (in Python: partition=...)."
             )
         # Partitions join the names with hyphens, which a name may hold too, so they are not split.
         wanted = {key.replace("/", "-") for key in listed}

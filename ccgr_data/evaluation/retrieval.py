@@ -24,7 +24,7 @@ from ccgr_data.evaluation.distances import (
     factors,
     read_block,
     tie_limit,
-    upload,
+    to_device,
 )
 from ccgr_data.evaluation.report.intervals import Floats
 from ccgr_data.evaluation.test_set import Indices
@@ -89,9 +89,9 @@ def rank_probes(
 
     def tiles(some: Entries) -> Iterator[Tile]:
         block = read_block(some.points, some.numbers, dtype)
-        left, subjects = factors(block, left=True), upload(some.subjects, device)[:, None]
+        left, subjects = factors(block, left=True), to_device(some.subjects, device)[:, None]
         for entries, right, errors in gallery_blocks():
-            is_match = subjects == upload(entries.subjects, device)
+            is_match = subjects == to_device(entries.subjects, device)
             yield Tile(entries, distances(left, right), is_match, block.rounding_error, errors)
 
     gallery_blocks = _cached_if_small(read_gallery, size * gallery.points.values * dtype.itemsize)
@@ -121,7 +121,7 @@ def whole_gallery(
     """
     device, count = probes.points.device, len(probes.numbers)
     most = int(np.bincount(gallery.subjects).max())
-    views = upload(probes.views, device)[:, None]
+    views = to_device(probes.views, device)[:, None]
     # The tie limit of each true match, from near to far.
     limits = torch.full((count, most), torch.inf, dtype=torch.float64, device=device)
     true, wrong = _Nearest(limits), _Nearest(limits)
@@ -197,6 +197,6 @@ class _Nearest:
 
     def update(self, tile: Tensor, gallery: Entries) -> None:
         distance, column = tile.min(1)
-        numbers = upload(gallery.numbers, tile.device)[column]
+        numbers = to_device(gallery.numbers, tile.device)[column]
         self.number = torch.where(distance < self._distance, numbers, self.number)
         self._distance = torch.minimum(distance, self._distance)

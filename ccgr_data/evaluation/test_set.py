@@ -120,8 +120,9 @@ def _choose_protocol(given: str | None, codes: Codes, listed: Codes | None, one_
         raise UsageError(f"Retrieval needs a gallery list: pass {_RETRIEVAL_HINT}.")
     if protocol != "retrieval" and (share := _density(codes)) < _MIN_DENSITY:
         raise UsageError(
-            f"Easy and hard need a dense grid, where each walk and view has at least {_MIN_DENSITY:.0%} "
-            f"of the subjects; these have {share:.0%}. Use retrieval, with {_RETRIEVAL_HINT}."
+            f"Easy and hard need a dense grid, where each walk and view has at least "
+            f"{_MIN_DENSITY:.0%} of the subjects; these have {share:.0%}. Use retrieval, with "
+            f"{_RETRIEVAL_HINT}."
         )
     return protocol
 
@@ -212,7 +213,8 @@ def _sequences_caveat(codes: Codes, dataset: str) -> str | None:
     if trained := sum(split_of(subject) == "train" for subject in subjects):
         return f"{trained} of the {len(subjects)} subjects belong to the training split"
     if not subjects >= _TEST_SUBJECTS:
-        return f"a subset with {len(subjects & _TEST_SUBJECTS)} of the {len(_TEST_SUBJECTS)} test subjects"
+        present = len(subjects & _TEST_SUBJECTS)
+        return f"a subset with {present} of the {len(_TEST_SUBJECTS)} test subjects"
     if len(codes) < PUBLISHED_SEQUENCES[dataset] * _MIN_SHARE:
         return f"a subset with only {len(codes):,} of the test sequences"
     return None

@@ -1,8 +1,8 @@
 """Every cell against every other, a tile of several cells by several at a time.
 
 A cell has one place for each subject, so the true matches of two cells lie on a diagonal. A probe's
-rank is the count of entries at least as near as its match, so nothing is sorted, and one tile of distances
-serves both directions. The host only queues work, and reads the result at the end.
+rank is the count of entries at least as near as its match, so nothing is sorted, and one tile of
+distances serves both directions. The host only queues work, and reads the result at the end.
 """
 
 import math
@@ -24,7 +24,7 @@ from ccgr_data.evaluation.distances import (
     factors,
     read_block,
     tie_limit,
-    upload,
+    to_device,
 )
 from ccgr_data.evaluation.report.metrics import RANKS
 from ccgr_data.evaluation.test_set import Indices, Mask
@@ -64,7 +64,7 @@ def count_hits(
     )
     waiting = np.flatnonzero(needed.any(1))[rank.rank :: rank.world_size].tolist()
 
-    counts, column_of = upload(wanted, device)[..., None, None], upload(columns, device)
+    counts, column_of = to_device(wanted, device)[..., None, None], to_device(columns, device)
     shape = cells, int(columns.max()) + 1, len(RANKS), subjects
     hits = torch.zeros(shape, dtype=torch.uint8, device=device)
 
@@ -129,7 +129,7 @@ def _tile_hits(left: Side, right: Side) -> tuple[Tensor, Tensor]:
 
 def _read(points: Points, members: Indices, dtype: torch.dtype) -> tuple[PointBlock, Tensor]:
     block = read_block(points, members.clip(0).ravel(), dtype)
-    present = upload(members >= 0, points.device)
+    present = to_device(members >= 0, points.device)
     # An empty place gets a length beyond any point's, so that it is never near a probe.
     block.squares.masked_fill_(~present.view(1, -1, 1), torch.finfo(dtype).max ** 0.7)
     return block, present

@@ -1,4 +1,4 @@
-"""About how long some runs will take, from a few steps of each on this machine."""
+"""An estimate of the training time of several runs, from a few steps of each on this machine."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -10,49 +10,51 @@ import torch
 
 from ccgr_data.roots import Root, open_store
 from ccgr_data.training import Recipe, Settings, Trainer, read_log, training_data
-from ccgr_data.training.data import endless, training_batches
-from ccgr_data.training.distributed import on_first_rank, say
+from ccgr_data.training.data import training_batches
+from ccgr_data.training.distributed import on_first_rank, print_on_rank0
 
 _WARM_STEPS, _TIMED_STEPS = 2, 3
 
 
-def say_duration(
+def print_duration(
     runs: Mapping[Path, Recipe],
     root: Root,
-    filters: Mapping[str, Any],
+    options: Mapping[str, Any],
     settings: Settings,
     device: torch.device,
 ) -> None:
-    """Trying each run also shows at once if one cannot train, such as for lack of memory."""
+    """`options` are those of `train`. A run that cannot train, as for lack of memory, fails now."""
     mini = open_store(root, **settings.access).mini
     done = on_first_rank(lambda: {run: _last_step(run) for run in runs})
     total = 0.0
     for run, given in runs.items():
         recipe = given.for_store(mini=mini)
         if (left := recipe.steps - done[run]) > 0:
-            seconds = left * _seconds_a_step(recipe, root, filters, settings, device)
-            say(f"{run.name}: {left:,} steps to go, in about {_in_words(seconds)}.")
+            seconds = left * _seconds_per_step(recipe, root, options, settings, device)
+            print_on_rank0(f"{run.name}: {left:,} steps to go, in about {_in_words(seconds)}.")
             total += seconds
-    say(f"Training will take about {_in_words(total)} in all. Embedding and scoring come on top.")
+    print_on_rank0(
+        f"Training will take about {_in_words(total)} in all. Embedding and scoring come on top."
+    )
 
 
 def _last_step(run: Path) -> int:
     return max((line["step"] for line in read_log(run)), default=0)
 
 
-def _seconds_a_step(
-    recipe: Recipe, root: Root, filters: Mapping[str, Any], settings: Settings, device: torch.device
+def _seconds_per_step(
+    recipe: Recipe, root: Root, options: Mapping[str, Any], settings: Settings, device: torch.device
 ) -> float:
-    ds = training_data(recipe, root, **{**filters, **settings.loader})
-    stream = training_batches(recipe, ds, device, settings.threads)
-    trainer = Trainer(recipe, len(ds.subjects), device, precision=settings.precision)
-    with closing(trainer), closing(endless(stream, recipe)) as batches:
-        batch = next(batches)  # one batch throughout, since each new shape is slow at first
+    ds = training_data(recipe, root, **{**(options.get("filters") or {}), **settings.loader})
+    stream = training_batches(recipe, ds, device, settings.threads, options.get("sampler"))
+    trainer = Trainer(recipe, ds, device, precision=settings.precision)
+    with closing(trainer):
+        batch = next(iter(stream))  # one batch throughout, since each new shape is slow at first
         for count in (_WARM_STEPS, _TIMED_STEPS):
             start = perf_counter()
             losses = [trainer.step(batch)["loss"] for _ in range(count)]
             losses[-1].item()  # waits for the GPU
-    return (perf_counter() - start) / _TIMED_STEPS
+    return (perf_counter() - start) / _TIMED_STEPS * recipe.accumulate
 
 
 def _in_words(seconds: float) -> str:

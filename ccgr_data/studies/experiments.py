@@ -20,14 +20,12 @@ from ccgr_data.modalities import modalities_named
 from ccgr_data.roots import Root, open_store
 from ccgr_data.studies import plots
 from ccgr_data.studies.comparison import caveat_notes, compare
-from ccgr_data.studies.duration import say_duration
+from ccgr_data.studies.duration import print_duration
 from ccgr_data.studies.tables import Line, ScoreTable, Value, save_tables, show_tables
 from ccgr_data.training import Recipe, Settings, train
-from ccgr_data.training.devices import working_on
-from ccgr_data.training.distributed import on_first_rank, say
-from ccgr_data.training.models import MODELS
+from ccgr_data.training.distributed import on_first_rank, print_on_rank0, working_on
 from ccgr_data.training.models.declaration import declaration_of
-from ccgr_data.training.models.registry import Model
+from ccgr_data.training.models.registry import BASELINES, Model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -90,7 +88,7 @@ def baselines(
     if not runs:
         raise UsageError("There is nothing to train: no model takes any of these modalities.")
     with working_on(settings.device) as device:
-        say_duration(runs, root, options.get("filters") or {}, settings, device)
+        print_duration(runs, root, options, settings, device)
         reports = {run.name: _scored(recipe, run, root, options) for run, recipe in runs.items()}
         groups = {name: report.subset() for name, report in reports.items()}
         notes = _caveats(reports)
@@ -108,10 +106,10 @@ def baseline_recipes(
     modality: str | None = None,
     **changes: Any,
 ) -> list[Recipe]:
-    """A recipe for each of `models`, by default all, on each of its modalities in the store."""
+    """A recipe for each of `models` (default: the paper's) and each of its stored modalities."""
     wanted = modalities_named([modality]) if modality else list(open_store(root).shards)
     recipes = []
-    for model in (named := list(models)) or MODELS:
+    for model in (named := list(models)) or BASELINES:
         usual = Recipe.paper(model)
         accepted = declaration_of(usual.network()).modalities or usual.modalities
         own = [Recipe.paper(model, modality=name, **changes) for name in accepted if name in wanted]
@@ -201,4 +199,4 @@ def _finish(
     show_tables(tables)
     paths = save_tables(tables, stem)
     paths += [save_figure(figure, stem.with_suffix(end), stamps) for end in (".png", ".pdf")]
-    say(f"Wrote {', '.join(path.name for path in paths)} to {stem.parent}.")
+    print_on_rank0(f"Wrote {', '.join(path.name for path in paths)} to {stem.parent}.")

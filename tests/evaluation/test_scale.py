@@ -13,19 +13,22 @@ ON_EACH_RANK = """
 import json, os, sys
 import torch.distributed as dist
 from ccgr_data import UsageError, evaluate
-from ccgr_data.evaluation import tiles
+from ccgr_data.evaluation import Protocol, tiles
 from tests.evaluation.reference import make
 
 tiles.TILE_SIDE = {"cpu": 32, "cuda": 32}  # several tiles for each rank
-rank = int(os.environ["RANK"])
-reports = [evaluate(*make(), "easy")]  # joins the ranks itself; the rest use the caller's group
+rank, NAMES = int(os.environ["RANK"]), ("hard", "retrieval")
+reports = [evaluate(*make(), "easy", distributed=True)]  # joins the ranks itself
 dist.init_process_group("gloo", f"file://{sys.argv[1]}/group", rank=rank, world_size=2)
-reports += [evaluate(*make(), protocol, one_probe=True) for protocol in ("hard", "retrieval")]
+reports += [evaluate(*make(), name, one_probe=True, distributed=True) for name in NAMES]
 reports[1].show()
-if rank == 1:
-    assert evaluate(*make(), distributed=False) == reports[1]
+if rank == 0:  # by default no other rank is waited for
+    assert evaluate(*make()) == reports[1]
+    assert evaluate(*make(), one_probe=True) == reports[2]
+lab = Protocol(name="lab", gallery="NM*", probes={"BG": "BG*"}, reid=True)
+assert evaluate(*make(), lab, distributed=True) == evaluate(*make(), lab)
 try:
-    evaluate(*make(seed=rank))
+    evaluate(*make(seed=rank), distributed=True)
 except UsageError as error:
     with open(f"{sys.argv[1]}/{rank}.json", "w") as file:
         json.dump([[report.to_dict() for report in reports], str(error)], file)

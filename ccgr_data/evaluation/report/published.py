@@ -1,7 +1,8 @@
 """Published results on CCGR.
 
-Most are from Zou et al., "Cross-Covariate Gait Recognition: A Benchmark" (AAAI 2024), with the authors'
-later corrections and their results on Mini. The RGB results are from later work. All are in percent.
+Most are from Zou et al., "Cross-Covariate Gait Recognition: A Benchmark" (AAAI 2024), with the
+authors' later corrections and their results on Mini. The RGB results are from later work. All are
+in percent.
 """
 
 from typing import NamedTuple
