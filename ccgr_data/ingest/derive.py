@@ -135,7 +135,7 @@ def derive(
         outcomes = [outcome for own in from_all(rank, built) for outcome in own]
         if lost := [fault for outcome in outcomes for fault in outcome.left_out.faults]:
             raise DataError(
-                f"The stored {name} of {lost[0].key} is damaged. Give --replace to make it again."
+                f"The stored {name} of {lost[0].key} is lost. Give --replace to make it again."
             )
         if rank.rank == 0:
             others = store.shards.get(name, {}).keys() - {outcome.subject for outcome in outcomes}
