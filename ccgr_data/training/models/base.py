@@ -15,7 +15,9 @@ from ccgr_data.training.models.timeline import Timeline, is_exporting
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 #: What every built-in model declares. Each adds its own fields with `dataclasses.replace`.
-BASELINE = Declaration(handles_padding=True, cpu_lengths=True, fused_optimizer=True)
+BASELINE = Declaration(
+    handles_padding=True, cpu_lengths=True, fused_optimizer=True, fold_norms=True
+)
 
 
 class GaitModel(nn.Module):

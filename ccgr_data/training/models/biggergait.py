@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ccgr_data._runtime.extras import require
+from ccgr_data._runtime.files import user_path
 from ccgr_data.errors import UsageError
 from ccgr_data.training.augment import Draws
 from ccgr_data.training.losses import triplet_and_cross_entropy
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 _FORMS = {"grouped": (6, 2), "plain": (12, 12)}  # groups of backbone layers, and heads
 _BACKBONES = ("dinov2", "dinov2_with_registers", "dinov3_vit")
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))  # mean and standard deviation
+_MASK_LAYERS = ("bn_s", "down_sampling")  # those that make the mask, without the decoder
 _BLACK = 15 / 255  # a lossy codec leaves the padding a little above 0
 _TEST_CHUNK = 96  # frames that pass through the backbone at once
 
@@ -54,7 +55,7 @@ class BiggerGaitOutput(NamedTuple):
 
 def _load_backbone(name: str) -> Any:
     transformers = require("transformers", "transformers")
-    place = str(folder) if (folder := Path(name).expanduser()).is_dir() else name
+    place = str(folder) if (folder := user_path(name)).is_dir() else name
     bars = transformers.utils.logging  # a run builds its model several times
     were_shown = bars.is_progress_bar_enabled()
     bars.disable_progress_bar()
@@ -133,18 +134,20 @@ class _MaskBranch(nn.Module):
         )
 
     def _read_file(self) -> None:
+        fault = f"Cannot take a mask branch from {self.file}"
         try:
-            contents = torch.load(Path(str(self.file)).expanduser(), "cpu", weights_only=True)
-            found = {key.removeprefix("Mask_Branch."): w for key, w in contents["model"].items()}
-            for name in ("bn_s", "down_sampling"):
-                layer = self.get_submodule(name)
-                layer.load_state_dict({key: found[f"{name}.{key}"] for key in layer.state_dict()})
-        except (OSError, EOFError, LookupError, RuntimeError, pickle.UnpicklingError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-            raise UsageError(
-                f"Cannot take a mask branch from {self.file}, which should be OpenGait's mask file "
-                f"or one of its checkpoints: {cause}"
-            ) from None
+            contents = torch.load(user_path(str(self.file)), "cpu", weights_only=True)
+        except OSError as error:
+            raise UsageError(f"{fault}: {error.strerror}.") from None
+        except (EOFError, KeyError, RuntimeError, pickle.UnpicklingError):
+            contents = None
+        if not (isinstance(contents, dict) and isinstance(contents.get("model"), dict)):
+            raise UsageError(f"{fault}: it is not OpenGait's mask file, or one of its checkpoints.")
+        found = {key.removeprefix("Mask_Branch."): w for key, w in contents["model"].items()}
+        for key, weight in renamed(self, {name: name for name in _MASK_LAYERS}).items():
+            if getattr(found.get(key), "shape", None) != weight.shape:
+                raise UsageError(f"{fault}: it has no {key} of shape {tuple(weight.shape)}.")
+            weight.copy_(found[key])
         self.steps_left = 0
 
 
@@ -200,7 +203,6 @@ class BiggerGait(GaitModel):
         BASELINE,
         modalities=("rgb",),
         unsaved=("backbone",),
-        fold_norms=True,
         recipe={
             "batch": (8, 4),
             "ordered": False,
@@ -316,7 +318,7 @@ class BiggerGait(GaitModel):
         return terms if output.mask_loss is None else {**terms, "mask": output.mask_loss}
 
     def opengait_weights(self) -> dict[str, Tensor]:
-        rules = {f"mask.{name}": f"Mask_Branch.{name}" for name in ("bn_s", "down_sampling")}
+        rules = {f"mask.{name}": f"Mask_Branch.{name}" for name in _MASK_LAYERS}
         places = {"input_norm": 0, "hidden.0": 1, "hidden.1": 2, "output": 4, "output_norm": 6}
         for group in range(len(self.projections)):
             for ours, place in places.items():

@@ -16,7 +16,6 @@ class GaitBase(ResNet):
     declaration = replace(
         BASELINE,
         modalities=GREY_IMAGES,
-        fold_norms=True,
         recipe={"frames": (20, 40), "ordered": False, "logit_scale": 16.0},
         mini_recipe={**MINI_SGD, "augment": True},
         longest=720,

@@ -35,7 +35,6 @@ class GaitGraph(GaitModel):
     declaration = replace(
         BASELINE,
         modalities=("pose",),
-        fold_norms=True,
         recipe={
             "frames": 60,
             "augment": True,

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ccgr_data._runtime.devices import upload
 from ccgr_data.catalog import JOINTS
-from ccgr_data.training.augment import Draws
+from ccgr_data.training.augment import OTHER_SIDE, Draws
 from ccgr_data.training.losses import distance_contrastive_loss
 from ccgr_data.training.models.base import BASELINE, GaitModel
 from ccgr_data.training.models.declaration import Output
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 _FRAMES = 60
 _BRANCH_CHANNELS = 5
 _PARENTS = torch.tensor([5, 0, 0, 1, 2, 0, 0, 5, 6, 7, 8, 5, 6, 11, 12, 13, 14])
-_OTHER_SIDE = torch.tensor([0, *(joint + joint % 2 * 2 - 1 for joint in range(1, len(JOINTS)))])
 
 
 def branches(poses: Tensor, lengths: Tensor | None) -> Tensor:
@@ -53,7 +52,7 @@ def branches(poses: Tensor, lengths: Tensor | None) -> Tensor:
 
 
 def _swap_sides(poses: Tensor) -> Tensor:
-    return poses[:, :, upload(_OTHER_SIDE, poses.device)]
+    return poses[:, :, upload(OTHER_SIDE, poses.device)]
 
 
 class _Branch(nn.Module):

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ccgr_data.errors import UsageError
-from ccgr_data.training.models import MODELS
 from ccgr_data.training.models.declaration import method_of
-from ccgr_data.training.models.registry import Model, model_class, name_of
+from ccgr_data.training.models.registry import BUILT_IN, Model, model_class, name_of
 from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.weights import Weights, build_model, check_fit
 
-_SHARED = {name: model for name, model in MODELS.items() if hasattr(model, "opengait_prefix")}
+_SHARED = [name for name in BUILT_IN if hasattr(model_class(name), "opengait_prefix")]
 
 
 def is_opengait(contents: object) -> bool:
@@ -67,7 +66,7 @@ def import_model(
 
 
 def _recognise(weights: Weights, path: Path) -> type[nn.Module]:
-    for network in _SHARED.values():
+    for network in map(model_class, _SHARED):
         if any(key.startswith(network.opengait_prefix) for key in weights):  # type: ignore[arg-type]
             return network
     raise UsageError(
