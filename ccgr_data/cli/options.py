@@ -29,7 +29,7 @@ PrecisionOption = Annotated[
     str | None,
     typer.Option(
         help="The precision to compute in: float16, bfloat16 or float32. "
-        "Default: float32 on the CPU. On a GPU, training uses float16, and embedding the run's."
+        "Default: float16 on a GPU and float32 on the CPU, but your own model embeds as it trained."
     ),
 ]
 ThreadsOption = Annotated[

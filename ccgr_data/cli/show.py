@@ -92,14 +92,11 @@ def command(
 
 def _is_run(source: str) -> bool:
     from ccgr_data._runtime.files import user_path
+    from ccgr_data.evaluation.report.files import holds_results
     from ccgr_data.store.format.manifest import MANIFEST
 
     folder = user_path(source)
-    if "://" in source or (folder / MANIFEST).exists():
-        return False
-    from ccgr_data.evaluation.report.files import holds_results  # may import torch
-
-    return holds_results(folder)
+    return "://" not in source and not (folder / MANIFEST).exists() and holds_results(folder)
 
 
 def _show_run(
@@ -114,14 +111,13 @@ def _show_run(
 ) -> None:
     from ccgr_data._runtime.files import user_path
     from ccgr_data._runtime.progress import stderr
-    from ccgr_data.evaluation import load_report
-    from ccgr_data.evaluation.failures import worst_probes
+    from ccgr_data.evaluation.report.failures import load_ccgr_report, worst_probes
     from ccgr_data.roots import open_store, recorded_root
     from ccgr_data.viewing import canvas
     from ccgr_data.viewing.failures import draw_failures
     from ccgr_data.viewing.sheet import drawable
 
-    report = load_report(run)
+    report = load_ccgr_report(run)
     origin = report.provenance
     store = open_store(recorded_root(origin.root if origin else None, root))
     if store.synthetic != report.synthetic:

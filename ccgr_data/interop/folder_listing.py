@@ -1,12 +1,11 @@
 """Finding the walks under another dataset's folder, and narrowing them by its partition file."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Set
 from pathlib import Path
 from typing import NamedTuple
 
-from ccgr_data._runtime.files import AnyPath, user_path
+from ccgr_data._runtime.files import AnyPath
 from ccgr_data._runtime.progress import progress, stderr
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.source.archives import Source
@@ -18,7 +17,7 @@ from ccgr_data.interop.walk_files import (
     is_picture,
 )
 from ccgr_data.modalities import Modality
-from ccgr_data.store.format.limits import MAX_METADATA_BYTES
+from ccgr_data.store.partition_file import read_lists
 
 #: The most files under one folder: 180,000 walks with a picture for each of 110 frames.
 MAX_FILES = 20_000_000
@@ -43,22 +42,10 @@ class Listing(NamedTuple):
 
 def read_partition(path: AnyPath) -> Partition:
     """Read `TRAIN_SET`, `TEST_SET` and `PROBE_SET`."""
-    try:
-        with user_path(path).open("rb") as file:
-            document = json.loads(file.read(MAX_METADATA_BYTES))
-        if not isinstance(document, dict) or not document.get("TEST_SET"):
-            raise ValueError("it needs a list named TEST_SET, of the test subjects' folders.")
-        lists = {name: document.get(name) or [] for name in ("TRAIN_SET", "TEST_SET", "PROBE_SET")}
-        for name, entries in lists.items():
-            if not isinstance(entries, list) or not all(isinstance(e, str) for e in entries):
-                raise ValueError(f'{name} must list names in quotes, like ["075"], to keep zeros.')
-    except OSError as error:
-        raise UsageError(f"Cannot read the partition file {path}: {error.strerror}.") from None
-    except json.JSONDecodeError as error:
-        raise DataError(f"The partition file {path} is not valid JSON. {error}.") from None
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not a partition file: {error}") from None
-    return Partition(*({entry.strip() for entry in entries} for entries in lists.values()))
+    partition = Partition(*map(set, read_lists(path, "TRAIN_SET", "TEST_SET", "PROBE_SET")))
+    if not partition.test:
+        raise DataError(f"{path} needs a list named TEST_SET, of the test subjects' folders.")
+    return partition
 
 
 def list_walks(

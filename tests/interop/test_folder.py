@@ -148,8 +148,8 @@ def test_a_partition_narrows_it_to_the_test_set(tree, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("lists", "message"),
     [
-        ({"TEST_SET": [75, 100]}, "names in quotes"),
-        ({"TEST_SET": "075"}, "names in quotes"),
+        ({"TEST_SET": [75, 100]}, "has the subject '75', but .* has '075'"),
+        ({"TEST_SET": "075"}, "expected an object with lists"),
         ({"TEST_SET": ["75", "100"]}, "has the subject '75', but .* has '075'"),
         ({"TEST_SET": ["601"]}, "none of the partition's test subjects"),
         ({"TRAIN_SET": ["075"]}, "needs a list named TEST_SET"),

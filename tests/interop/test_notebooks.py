@@ -120,7 +120,7 @@ def test_the_sheet_shows_the_datasets_own_selection(root, ccgr, tmp_path):
 
 @pytest.mark.parametrize("one_probe", [False, True])
 def test_html_has_the_figures_and_caveats_and_names_stay_text(tmp_path, monkeypatch, one_probe):
-    monkeypatch.setattr("ccgr_data.evaluation.saving.can_draw", lambda: False)
+    monkeypatch.setattr("ccgr_data.evaluation.report.report.can_draw", lambda: False)
     origin = Provenance(model="<script>", modality="pose", trained_on=(601, 602))
     report = evaluate(*make(), one_probe=one_probe, provenance=origin)
     report.save(tmp_path)
