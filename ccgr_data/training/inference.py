@@ -30,6 +30,10 @@ _FRAMES = {"cpu": 256, "cuda": 2048}
 _LENGTH_ROUNDING = {"cpu": 1, "cuda": 8}
 
 
+class NotFiniteError(UsageError):
+    """The model gave NaN or infinity."""
+
+
 class _Sequence(NamedTuple):
     length: int
     clips: ByModality
@@ -145,7 +149,7 @@ class _Embedder:
         for number in np.flatnonzero(~np.isfinite(rows.reshape(len(rows), -1)).all(1)).tolist():
             rows[number] = self._embed([started.window[number]], torch.float32)[0].cpu().numpy()
             if not np.isfinite(rows[number]).all():
-                raise UsageError(
+                raise NotFiniteError(
                     f"The model gives NaN or infinity for {keys[number]}, even in float32. Look "
                     "for a diverged run, or for a NaN in the sequence."
                 )

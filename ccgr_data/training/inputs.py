@@ -77,7 +77,7 @@ class Method:
         self, method: Callable[..., Any], *optional: str, via: Callable[..., Any] | None = None
     ) -> None:
         """`via` is called in place of `method`, as a module is in place of its `forward`."""
-        self._call = via or method
+        self._call = method if via is None else via
         parameters = list(signature(method).parameters.values())
         if parameters and parameters[0].kind != Parameter.VAR_POSITIONAL:
             del parameters[0]

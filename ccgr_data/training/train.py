@@ -23,7 +23,7 @@ from ccgr_data.roots import Root
 from ccgr_data.training import validation
 from ccgr_data.training.data import held_out_data, training_batches
 from ccgr_data.training.distributed import BATCH_NORMS, on_first_rank, print_on_rank0, working_on
-from ccgr_data.training.inference import embed_samples, embedding_precision
+from ccgr_data.training.inference import NotFiniteError, embed_samples, embedding_precision
 from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.run.checkpoint import Checkpoint, CheckpointFile, rehearse_saving
 from ccgr_data.training.run.folder import (
@@ -180,15 +180,18 @@ class _Training:
             trainer.load_state_dict(saved.state)
         model = saved.build("The checkpoint")
         ds = self.plan.validation_set if test_set is None else test_set
-        if ds is None or not_finite(dict(model.named_parameters())):
-            return  # a run that diverges is stopped by the loop, which says so
+        if ds is None:
+            return
         by_length = ds.table.sort_by(f"{self.run.recipe.modalities[0]}_length")["key"]
         samples = [ds[by_length[row].as_py()] for row in (0, len(by_length) - 1)]
         precision = embedding_precision(
             model, self.device, self.settings.precision, trainer.precision
         )
         blocks = embed_samples(model, samples, ds.modalities, self.device, precision)
-        rows = np.concatenate([block for _, block in blocks] * 2)
+        try:
+            rows = np.concatenate([block for _, block in blocks] * 2)
+        except NotFiniteError:
+            return  # after one step, BatchNorm's running statistics may still be far off
         keys = [f"{subject}/{walk}/L1-000" for walk in ("NM1", "BG") for subject in (601, 602)]
         metric = scoring_options(model, ds)["metric"]
         evaluate(rows, keys, gallery=keys[:2], metric=metric, device=self.device)

@@ -9,7 +9,7 @@ from ccgr_data.training.models import MODELS
 from ccgr_data.training.trainer import Trainer
 from ccgr_data.training.weights import build_model
 from tests import processes
-from tests.training import mine, two_ranks
+from tests.training import mine, two_ranks, zoo
 from tests.training.helpers import make_store, random_batch, random_clips, tiny
 
 pytestmark = pytest.mark.cuda
@@ -111,6 +111,24 @@ def test_a_compiled_model_has_the_eager_loss_for_any_lengths():
         batch = random_batch(recipe, lengths, GPU)
         torch.testing.assert_close(compiled.step(batch), eager.step(batch), rtol=1e-2, atol=0)
     assert compiled.model.state_dict().keys() == eager.model.state_dict().keys()
+
+
+def test_compiling_really_compiles():
+    class Noting(zoo.Base):
+        def mix(self, frames):
+            return frames + (0 if torch.compiler.is_compiling() else torch.nan)
+
+    recipe = zoo.recipe_for(Noting, mini=False)
+    batch = random_batch(recipe, [3] * 4, GPU)
+    assert Trainer(recipe, 2, GPU, compiled=True).step(batch)["loss"].isfinite()
+    assert Trainer(recipe, 2, GPU).step(batch)["loss"].isnan()
+
+
+@pytest.mark.parametrize(
+    "network", [zoo.WeightNorm, zoo.SpectralNorm, zoo.LoRA, zoo.BFloat16, zoo.Complex, zoo.Lazy]
+)
+def test_awkward_models_train_and_embed_with_the_defaults(network, walkers, tmp_path):
+    assert train(zoo.recipe_for(network), tmp_path, walkers).sequences == 30
 
 
 def test_synchronised_batchnorm_makes_two_ranks_equal_one_process(tmp_path):

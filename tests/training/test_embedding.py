@@ -182,3 +182,12 @@ def test_ranks_embed_each_sequence_once_even_from_a_shuffled_dataset(walkers, tm
     processes.ranks(2, "-c", ON_EACH_RANK, walkers, tmp_path / "a.npz")
     keys = CCGR(walkers, split="test", views="L1-000").table["key"].to_pylist()
     assert len(keys) % 2 and sorted(load_embeddings(tmp_path / "a.npz").keys) == sorted(keys)
+
+
+def test_a_users_fp32_precision_flag_is_left_alone(run, walkers, tmp_path, monkeypatch):
+    if not hasattr(torch.backends.cudnn, "conv"):
+        pytest.skip("this torch has no fp32_precision flags")
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    settings, filters = Settings(device="cpu", precision="float16"), {"subjects": 601}
+    assert embed(run, tmp_path / "a.npz", filters=filters, settings=settings) == 10
+    assert torch.backends.cudnn.conv.fp32_precision == "ieee"

@@ -57,7 +57,8 @@ def project(tmp_path, monkeypatch):
 
 
 def edit(path, old, new):
-    assert old in (text := Path(path).read_text())
+    text = Path(path).read_text()
+    assert old in text
     Path(path).write_text(text.replace(old, new))
 
 
@@ -215,7 +216,7 @@ def test_replaced_data_of_the_same_lengths_stops_the_run(store, tmp_path):
     frames = CCGR(store)[KEYS[0]]["silhouette"].numpy()
     trees.put(tmp_path / "new", KEYS[0], "silhouette", 255 - frames)
     ingest([tmp_path / "new"], store, replace=True)
-    with pytest.raises(UsageError, match="a run on other data: .* some have changed"):
+    with pytest.raises(UsageError, match=r"a run on other data: .* some have changed"):
         train(RECIPE, tmp_path / "run", store)
 
 
@@ -259,7 +260,7 @@ def test_a_nan_gradient_under_a_finite_loss_is_never_saved(store, tmp_path):
             kink = (output.embeddings * 0).sum().sqrt() if self.seen == 3 else 0
             return self.usual_loss(output, labels) + kink
 
-    with pytest.raises(UsageError, match="stem.weight is no longer finite"):
+    with pytest.raises(UsageError, match=r"stem.weight is no longer finite"):
         train(zoo.recipe_for(Kink), tmp_path / "run", store, settings=Settings(save_every=1))
     assert load_checkpoint(tmp_path / "run").state["step"] == 2
 

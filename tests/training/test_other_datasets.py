@@ -1,0 +1,124 @@
+"""Embedding folders, map-style datasets and single walks."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from ccgr_data import CCGR, UsageError, transforms
+from ccgr_data.evaluation import load_embeddings
+from ccgr_data.interop import SequenceFolder
+from ccgr_data.training import (
+    Recipe,
+    Settings,
+    embed,
+    embed_model,
+    embed_sequence,
+    export,
+    load_model,
+    train,
+)
+from tests import processes
+from tests.training import mine
+from tests.training.helpers import tiny
+
+KEYS = [f"{s}/{c}/{v}" for s in ("001", "002") for c in ("nm-01", "nm-05") for v in ("000", "090")]
+UNSCORED = Settings(device="cpu", score=False)
+
+
+def raw_masks(key):
+    random = np.random.default_rng(KEYS.index(key))
+    masks = np.zeros((3, 120, 160), np.uint8)
+    for mask, left in zip(masks, random.integers(20, 100, 3), strict=True):
+        mask[20:100, left : left + 30] = 255 * (random.random((80, 30)) < 0.8)
+    return masks
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("CASIA")
+    for key in KEYS:
+        (root / key).mkdir(parents=True)
+        for number, mask in enumerate(raw_masks(key)):
+            Image.fromarray(mask).save(root / key / f"{number + 9}.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def run(walkers, tmp_path_factory):
+    train(tiny(steps=2), out := tmp_path_factory.mktemp("run"), walkers, settings=UNSCORED)
+    return out
+
+
+@torch.no_grad()
+def by_hand(model, key):
+    return model(transforms.crop(transforms.align(raw_masks(key)))[None] / 255).embeddings[0]
+
+
+def test_every_way_in_gives_the_embeddings_of_aligned_and_cut_masks(ccgr, run, folder, tmp_path):
+    model = load_model(run)
+    expected = torch.stack([by_hand(model, key) for key in KEYS])
+    samples = [{"key": key, "silhouette": transforms.align(raw_masks(key))} for key in KEYS]
+    export(run, tmp_path / "theirs.pt")
+
+    assert ccgr("embed", run, "--folder", folder, "--out", tmp_path / "command.npz").code == 0
+    embed(tmp_path / "theirs.pt", tmp_path / "opengait.npz", SequenceFolder(folder))
+    embed_model(model, SequenceFolder(folder), tmp_path / "folder.npz")
+    embed_model(model, samples, tmp_path / "list.npz")
+    processes.ranks(
+        2, "-m", "ccgr_data", "embed", run, "--folder", folder, "--out", tmp_path / "ranks.npz"
+    )
+    for name in ("command", "opengait", "folder", "list", "ranks"):
+        saved = load_embeddings(tmp_path / f"{name}.npz")
+        rows = saved.embeddings[[saved.keys.index(key) for key in KEYS]]
+        torch.testing.assert_close(torch.tensor(rows), expected, msg=name)
+    for walk in (raw_masks(KEYS[0]), list(raw_masks(KEYS[0]) > 0), folder / KEYS[0]):
+        torch.testing.assert_close(embed_sequence(model, walk), expected[0])
+
+
+def test_ccgrs_subjects_are_not_taken_for_another_datasets(ccgr, run, folder, tmp_path):
+    ccgr("embed", run, "--folder", folder, "--out", tmp_path / "a.npz")
+    assert load_embeddings(tmp_path / "a.npz").provenance.trained_on == (1, 2, 3)
+    report = json.loads(ccgr("evaluate", tmp_path / "a.npz", "--protocol=casia-b", "--json").out)
+    assert not report.get("seen_subjects")
+
+
+def test_rgb_is_fitted_as_the_run_was(walkers, tmp_path):
+    recipe = Recipe.paper(mine.Colours, batch=(2, 2), steps=1, rgb_size=(16, 16), rgb_fit="frame")
+    train(recipe, tmp_path / "run", walkers)
+    saved, model = load_embeddings(tmp_path / "run"), load_model(tmp_path / "run", mine.Colours)
+    frames = CCGR(walkers, modality="rgb", split="test")[0]["rgb"]
+    (tmp_path / "other/a/b/c").mkdir(parents=True)
+    (tmp_path / "other/a/b/c/rgb.pkl").write_bytes(pickle.dumps(frames.numpy()))
+    embed_model(model, SequenceFolder(tmp_path / "other"), tmp_path / "a.npz")
+    assert load_embeddings(tmp_path / "a.npz").embeddings[0] == pytest.approx(saved.embeddings[0])
+    assert embed_sequence(model, frames).numpy() == pytest.approx(saved.embeddings[0])
+
+
+def test_a_runs_test_transform_is_never_left_out(walkers, folder, tmp_path):
+    def darken(sample):
+        return sample | {"silhouette": sample["silhouette"] // 2}
+
+    settings = Settings(device="cpu", score=False, test_transform=darken)
+    train(tiny(steps=1), tmp_path, walkers, settings=settings)
+    model = load_model(tmp_path)
+    with pytest.raises(UsageError, match="test_transform darken"):
+        embed_sequence(model, folder / KEYS[0])
+    with pytest.raises(UsageError, match="test_transform darken"):
+        embed_model(model, SequenceFolder(folder), tmp_path / "a.npz")
+    embed(tmp_path, tmp_path / "a.npz", SequenceFolder(folder), settings=settings)
+    one = embed_sequence(model, folder / KEYS[0], transform=darken)
+    torch.testing.assert_close(torch.tensor(load_embeddings(tmp_path / "a.npz").embeddings[0]), one)
+    assert not torch.allclose(one, by_hand(model, KEYS[0]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--files=*.png"], "need --folder"), (["--folder=.", "--root=."], "not both")],
+)
+def test_options_that_do_not_go_together_are_refused(ccgr, run, tmp_path, options, message):
+    result = ccgr("embed", run, *options, "--out", tmp_path / "a.npz")
+    assert (result.code, message in result.err) == (2, True)
