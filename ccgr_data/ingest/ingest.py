@@ -104,7 +104,9 @@ def ingest(
         facts = {
             "origin": compatibility.origin_for(store, found.synthetic),
             "mini": compatibility.mini_for(store, found.codes, mini),
-            **_tables([store and store.manifest, source.manifest], people or {}, partition),
+            **_tables(
+                [store.manifest if store else None, source.manifest], people or {}, partition
+            ),
         }
 
         builder = Builder(update.location, store, chosen, replace=replace)

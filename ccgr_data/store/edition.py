@@ -10,18 +10,18 @@ _ENOUGH_WALKS, _ENOUGH_VIEWS = 24, 6
 
 
 def walks_of(codes: Codes) -> Codes:
-    """A number for each code's subject and walk together."""
+    """For each code, a number that identifies its subject and walk."""
     return codes // len(VIEWS)
 
 
 def looks_like_mini(codes: Codes) -> bool:
-    """Whether these distinct codes have about one view of a walk, and not always the same."""
+    """Whether these distinct codes have about one view for each walk, and several views in all."""
     walks, views = _count(codes)
     return len(codes) < 1.5 * walks and views > 1
 
 
 def is_surely_mini(codes: Codes) -> bool | None:
-    """None if the codes could be a part of either: one view, say, or a handful of sequences."""
+    """None if the codes could come from either: a single view, say, or a handful of sequences."""
     walks, views = _count(codes)
     if walks and len(codes) >= 1.5 * walks:
         return False
@@ -29,6 +29,6 @@ def is_surely_mini(codes: Codes) -> bool | None:
 
 
 def _count(codes: Codes) -> tuple[int, int]:
-    """The distinct walks and the distinct views."""
+    """The numbers of distinct walks and of distinct views."""
     walks, views = np.bincount(walks_of(codes)), np.bincount(codes % len(VIEWS))
     return int(np.count_nonzero(walks)), int(np.count_nonzero(views))

@@ -1,4 +1,4 @@
-"""The dataset authors' partition files, CCGR.json and CCGR-MINI.json."""
+"""Partition files in OpenGait's form, such as the authors' CCGR.json and CCGR-MINI.json."""
 
 import json
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.catalog.keys import format_key, parse_key
 from ccgr_data.catalog.subjects import subject_id
 from ccgr_data.errors import DataError, UsageError
+from ccgr_data.store.format.limits import MAX_METADATA_BYTES
 
 
 class Partition(NamedTuple):
@@ -18,22 +19,28 @@ class Partition(NamedTuple):
 
 
 def read_partition(path: AnyPath) -> Partition:
-    """Read `TRAIN_SET`, `TEST_SET` and `GALLERY_SET`."""
+    """Read CCGR's `TRAIN_SET`, `TEST_SET` and `GALLERY_SET`."""
+    train, test, gallery = read_lists(path, "TRAIN_SET", "TEST_SET", "GALLERY_SET")
     try:
-        data = user_path(path).read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read the partition file {path}: {error.strerror}.") from None
-    names = ("TRAIN_SET", "TEST_SET", "GALLERY_SET")
-    try:
-        document = json.loads(data)
-        lists = [document.get(name, []) for name in names] if isinstance(document, dict) else []
-        if not any(lists) or not all(isinstance(entries, list) for entries in lists):
-            raise ValueError(f"expected an object with lists named {', '.join(names)}.")
-        train, test, gallery = lists
         return Partition(
             sorted(set(map(subject_id, train))),
             sorted(set(map(subject_id, test))),
-            sorted({format_key(parse_key(str(key))) for key in gallery}),
+            sorted({format_key(parse_key(key)) for key in gallery}),
         )
+    except ValueError as error:
+        raise DataError(f"{path} is not a partition file: {error}") from None
+
+
+def read_lists(path: AnyPath, *names: str) -> list[list[str]]:
+    """The lists with these names, as text. One that the file lacks is empty, but not all may be."""
+    try:
+        with user_path(path).open("rb") as file:
+            document = json.loads(file.read(MAX_METADATA_BYTES))
+        lists = [document.get(name) or [] for name in names] if isinstance(document, dict) else []
+        if not any(lists) or not all(isinstance(entries, list) for entries in lists):
+            raise ValueError(f"expected an object with lists named {', '.join(names)}.")
+    except OSError as error:
+        raise UsageError(f"Cannot read the partition file {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not a partition file: {error}") from None
+    return [[str(entry).strip() for entry in entries] for entries in lists]
