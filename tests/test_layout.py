@@ -2,6 +2,8 @@
 
 import ast
 import json
+import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -19,7 +21,9 @@ LAYERS = [
     ["training"],
     ["__init__"],  # the public names, which the trainer uses as any program would
     ["evaluation", "interop", "verify", "schema"],
+    ["ingest.derive"],  # it reads through the loader
     ["loading"],
+    ["interop.frameworks", "interop.webdataset"],  # the loader calls these
     ["viewing"],
     ["roots"],
     ["synthetic"],
@@ -33,7 +37,15 @@ LAYERS = [
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 
 
-def imported_parts(path):
+def name_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+
+
+FILES = {name_of(path): path for path in PACKAGE.rglob("*.py")}
+
+
+def imported_files(path):
+    """Also those imported inside functions, and under TYPE_CHECKING."""
     module = ast.parse(path.read_text(encoding="utf-8"))
     # `python -m ccgr_data.verify` hands over to the command line.
     module.body = [node for node in module.body if "if __name__ ==" not in ast.unparse(node)]
@@ -43,21 +55,49 @@ def imported_parts(path):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for package, _, rest in (name.partition(".") for name in names):
-            if package == "ccgr_data":
-                part = rest.partition(".")[0]
-                yield part if part in DEPTH else "__init__"
+        for name in (name for name in names if name.partition(".")[0] == "ccgr_data"):
+            above = name.rpartition(".")[0]
+            choices = (name, f"{name}.__init__", above, f"{above}.__init__")
+            yield next(file for file in choices if file in FILES)
+
+
+def part_of(file):
+    _, part, *rest = file.split(".")
+    return narrow if (narrow := ".".join([part, *rest])) in DEPTH else part
 
 
 def test_imports_point_down():
     upward = [
-        f"{path.relative_to(PACKAGE)} imports {other}"
-        for path in PACKAGE.rglob("*.py")
-        for own in [path.relative_to(PACKAGE).with_suffix("").parts[0]]
-        for other in imported_parts(path)
-        if other != own and DEPTH[other] <= DEPTH[own]
+        f"{file} imports {other}"
+        for file, path in FILES.items()
+        for other in imported_files(path)
+        if part_of(other) != part_of(file) and DEPTH[part_of(other)] <= DEPTH[part_of(file)]
     ]
-    assert upward == []
+    assert upward == ["ccgr_data.ingest.__init__ imports ccgr_data.ingest.derive"]  # a re-export
+
+
+def test_no_files_import_each_other_in_a_circle():
+    imports = {file: set(imported_files(path)) - {file} for file, path in FILES.items()}
+    assert set(TopologicalSorter(imports).static_order()) == FILES.keys()  # or CycleError
+
+
+def test_the_trainer_uses_only_the_loaders_public_names():
+    private = [
+        f"{path.name}: {ast.unparse(node)}"
+        for path in (PACKAGE / "training").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Attribute)
+        and re.match("_[a-z]", node.attr)
+        and not re.fullmatch("self|cls|recipe|super.*", ast.unparse(node.value))
+    ]
+    inner = {
+        other
+        for file, path in FILES.items()
+        for other in imported_files(path)
+        if part_of(file) == "training" and part_of(other) == "loading"
+    }
+    assert private == []
+    assert inner == {"ccgr_data.loading.__init__"}
 
 
 LOADED = """

@@ -14,7 +14,14 @@ from torch import Tensor, nn
 from ccgr_data import collate, transforms
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import Sample
-from ccgr_data.training.inputs import ByModality, Forward, Modalities, other_tensors, prepared
+from ccgr_data.training.inputs import (
+    ByModality,
+    Forward,
+    Modalities,
+    check_accepted,
+    other_tensors,
+    prepared,
+)
 from ccgr_data.training.models.declaration import declaration_of, method_of
 from ccgr_data.training.seeding import seeded
 from ccgr_data.training.settings import PRECISIONS
@@ -62,6 +69,7 @@ def embed_samples(
 ) -> Iterator[EmbeddedRows]:
     """Embeddings, a window at a time, in the order of the samples. The model is left as it was."""
     declared = declaration_of(model)
+    check_accepted(model, modalities)
     with _evaluating(model, device):
         if declared.fold_norms and precision != "float32":
             model = deepcopy(model)

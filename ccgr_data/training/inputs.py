@@ -10,13 +10,29 @@ from torch import Tensor, nn
 from ccgr_data import transforms
 from ccgr_data._runtime.devices import upload
 from ccgr_data.errors import UsageError
+from ccgr_data.loading.delivery import scale_images
 from ccgr_data.modalities import Modality
+from ccgr_data.modalities.derived import Derived
 from ccgr_data.training.augment import POSE, Draws, augment_clips
 from ccgr_data.training.models.declaration import Declaration, Output, declaration_of
 
 #: Clips, or their lengths, by modality.
 ByModality = Mapping[str, Tensor]
 Modalities = Mapping[str, Modality]
+
+
+def check_accepted(model: nn.Module, modalities: Modalities) -> None:
+    """A derived picture may stand in for silhouettes if it is grey, or for RGB if it is in colour."""
+    accepted = declaration_of(model).modalities
+    for name, modality in modalities.items():
+        if accepted and name not in accepted and isinstance(modality, Derived):
+            channels = modality.description.frame_shape[:-2]
+            like = {(): "silhouette", (3,): "rgb"}.get(channels) if modality.is_image else None
+            if like not in accepted:
+                raise UsageError(
+                    f"{type(model).__name__} takes {' or '.join(accepted)}, or a derived picture of "
+                    f"that form; {name} is {modality.expected}."
+                )
 
 
 def prepared(
@@ -30,7 +46,7 @@ def prepared(
             result[name] = own if declared.raw_pose else transforms.normalize_pose(own)
         elif modalities[name].is_image:
             own = own if draws else cut(own)  # the warp comes before the cut
-            result[name] = own / 255 if own.dtype == torch.uint8 else own.float()
+            result[name] = scale_images(own)
         else:
             result[name] = cut(own)
     return augment_clips(result, modalities, draws) if draws else result

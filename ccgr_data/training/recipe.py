@@ -214,7 +214,8 @@ def _modality(network: type[nn.Module], given: object) -> str:
     modality = ",".join(
         name for name in dict.fromkeys([*MODALITIES, *sorted(named)]) if name in named
     )
-    if accepted and modality not in accepted:
+    is_derived = len(named) == 1 and modality not in MODALITIES  # only the store knows its form
+    if accepted and modality not in accepted and not is_derived:
         raise UsageError(f"{name_of(network)} takes {' or '.join(accepted)}; got {modality}.")
     return modality
 

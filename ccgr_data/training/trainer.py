@@ -22,6 +22,7 @@ from ccgr_data.training.inputs import (
     Method,
     Modalities,
     as_argument,
+    check_accepted,
     looped,
     other_tensors,
     prepared,
@@ -59,6 +60,7 @@ class Trainer:
         self.device, self._batches_done = torch.device(device), 0
         self.model = model = build_model(self.recipe, self._classes).to(self.device)
         model.train()
+        check_accepted(model, self._modalities)
         self._declared, self._unsaved = declaration_of(model), unsaved_digests(model)
         self.precision = choose("precision", precision or self._usual_precision(), PRECISIONS)
 

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from ccgr_data import CCGR, UsageError, catalog
+from ccgr_data.ingest import derive
 from ccgr_data.training import Declaration, Recipe, Settings, embed, load_model, read_log, train
 from ccgr_data.training.run.checkpoint import load_checkpoint
 from ccgr_data.training.run.folder import kept_checkpoint
 from tests import processes
 from tests.training import zoo
+from tests.training.helpers import tiny
 
 UNSCORED = Settings(device="cpu", score=False)
 
@@ -224,6 +226,22 @@ def test_what_would_fail_at_the_end_fails_before_the_first_step(
     with pytest.raises(UsageError, match=message):
         train(zoo.recipe_for(network, steps=10**6), tmp_path / "run", walkers)
     assert not (tmp_path / "run").exists()
+
+
+def test_derived_modalities_train(walkers, tmp_path):
+    class OnFeatures(zoo.Base):
+        def features(self, clips):
+            assert clips.dtype == torch.float16
+            return self.stem(clips.float())
+
+    root = shutil.copytree(walkers, tmp_path / "store")
+    derive(root, "negative", lambda sample: 255 - sample["silhouette"], inputs="silhouette")
+    derive(root, "rows", lambda sample: sample["silhouette"][..., 0].half() / 255, inputs="sil")
+    recipes = [tiny(modality="negative", steps=1), zoo.recipe_for(OnFeatures, modality="rows")]
+    for recipe in recipes:
+        assert train(recipe, tmp_path / recipe.modality, root).sequences == 30
+    with pytest.raises(UsageError, match=r"derived picture of that form; rows is float16"):
+        train(tiny(modality="rows"), tmp_path / "refused", root)
 
 
 def test_a_run_says_how_many_sequences_are_resampled(ccgr, walkers, tmp_path):
