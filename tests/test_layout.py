@@ -67,13 +67,13 @@ def part_of(file):
 
 
 def test_imports_point_down():
-    upward = [
+    upward = {
         f"{file} imports {other}"
         for file, path in FILES.items()
         for other in imported_files(path)
         if part_of(other) != part_of(file) and DEPTH[part_of(other)] <= DEPTH[part_of(file)]
-    ]
-    assert upward == ["ccgr_data.ingest.__init__ imports ccgr_data.ingest.derive"]  # a re-export
+    }
+    assert upward == {"ccgr_data.ingest.__init__ imports ccgr_data.ingest.derive"}  # a re-export
 
 
 def test_no_files_import_each_other_in_a_circle():
@@ -87,8 +87,8 @@ def test_the_trainer_uses_only_the_loaders_public_names():
         for path in (PACKAGE / "training").rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Attribute)
-        and re.match("_[a-z]", node.attr)
-        and not re.fullmatch("self|cls|recipe|super.*", ast.unparse(node.value))
+        and re.match("_(?!_|replace)", node.attr)
+        and not re.fullmatch("self|cls|recipe|earlier", ast.unparse(node.value))
     ]
     inner = {
         other

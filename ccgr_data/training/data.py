@@ -116,6 +116,3 @@ def frame_shapes(ds: CCGR, *, transformed: bool, what: str) -> Shapes:
 
 def _size(shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, shape))
-
-
-endless = lambda stream, recipe: (batch for batch in stream)  # noqa: E731  MOVED

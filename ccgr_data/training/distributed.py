@@ -39,9 +39,6 @@ def print_on_rank0(message: str) -> None:
         stderr.print(message)
 
 
-say = print_on_rank0  # MOVED
-
-
 def on_first_rank(work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone. Every rank gets its result, or its expected error."""
     rank, world_size = current_rank()

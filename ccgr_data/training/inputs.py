@@ -22,7 +22,7 @@ Modalities = Mapping[str, Modality]
 
 
 def check_accepted(model: nn.Module, modalities: Modalities) -> None:
-    """A derived picture may stand in for silhouettes if it is grey, or for RGB if it is in colour."""
+    """A derived picture may stand in for silhouettes if grey, or for RGB if in colour."""
     accepted = declaration_of(model).modalities
     for name, modality in modalities.items():
         if accepted and name not in accepted and isinstance(modality, Derived):
@@ -30,8 +30,8 @@ def check_accepted(model: nn.Module, modalities: Modalities) -> None:
             like = {(): "silhouette", (3,): "rgb"}.get(channels) if modality.is_image else None
             if like not in accepted:
                 raise UsageError(
-                    f"{type(model).__name__} takes {' or '.join(accepted)}, or a derived picture of "
-                    f"that form; {name} is {modality.expected}."
+                    f"{type(model).__name__} takes {' or '.join(accepted)}, or a derived picture "
+                    f"of that form; {name} is {modality.expected}."
                 )
 
 

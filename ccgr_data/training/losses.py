@@ -13,7 +13,7 @@ from torch.nn import functional
 from ccgr_data.errors import UsageError
 
 if TYPE_CHECKING:
-    from ccgr_data.training.models import Output
+    from ccgr_data.training.models.declaration import Output
     from ccgr_data.training.recipe import Recipe
 
 

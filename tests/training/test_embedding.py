@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -184,10 +185,12 @@ def test_ranks_embed_each_sequence_once_even_from_a_shuffled_dataset(walkers, tm
     assert len(keys) % 2 and sorted(load_embeddings(tmp_path / "a.npz").keys) == sorted(keys)
 
 
-def test_a_users_fp32_precision_flag_is_left_alone(run, walkers, tmp_path, monkeypatch):
+def test_a_users_fp32_precision_flag_is_left_alone(run, walkers, tmp_path, request):
     if not hasattr(torch.backends.cudnn, "conv"):
         pytest.skip("this torch has no fp32_precision flags")
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    flags = torch.backends.cudnn.conv
+    request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
+    flags.fp32_precision = "ieee"
     settings, filters = Settings(device="cpu", precision="float16"), {"subjects": 601}
     assert embed(run, tmp_path / "a.npz", filters=filters, settings=settings) == 10
     assert torch.backends.cudnn.conv.fp32_precision == "ieee"
