@@ -3,15 +3,18 @@
     python -m benchmarks.rgb VIDEOS [SECTION...] [--keep FOLDER] [--small]
 
 VIDEOS is a folder with AVIs of person crops on black, as CCGR-Mini's are. It runs on Linux, and
-needs `pip install opencv-python-headless py-spy`.
+needs `pip install opencv-python-headless`.
 """
 
 import argparse
 import os
+import random
+import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
@@ -22,7 +25,7 @@ import cv2
 import numpy as np
 import torch
 
-from benchmarks.harness import forever, judge, judge_speed, per_item, race, show
+from benchmarks.harness import drain, forever, judge, judge_speed, per_item, race, show
 from ccgr_data import CCGR, Frames, catalog
 from ccgr_data.ingest import ingest
 from ccgr_data.modalities import RGB_FITS, Fit
@@ -30,21 +33,16 @@ from ccgr_data.store.format.video import count_frames, decode_video
 
 HEIGHT, WIDTH, CLIP, CORES = 256, 128, 30, 2
 TARGETS = {"frame": 1.8, "person": 1.5, "stretch": 1.5}
-_RATE = 500  # py-spy's samples a second
 
-# A process of its own that loads on one thread, and prints its seconds and its peak MB.
-_LOAD = """
-import re, sys, time
+# Loads a few small batches in a process of its own, and prints its peak memory in kB.
+_PEAK_MEMORY = """
+import re, sys
 from itertools import islice
-import av
 from ccgr_data import CCGR
-root, fit, size, count = sys.argv[1:]
-ds = CCGR(root, modality="rgb", frames=30, rgb_size=(256, 128), rgb_fit=fit)
-start = time.perf_counter()
-for _ in islice(ds.identity_batches(int(size), 1, threads=1), int(count)):
+ds = CCGR(sys.argv[1], modality="rgb", frames=30, rgb_size=(256, 128), rgb_fit="person")
+for _ in islice(ds.identity_batches(2, 1, threads=1), 8):
     pass
-peak = re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]
-print("result", time.perf_counter() - start, int(peak) / 1e3)
+print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
@@ -136,15 +134,15 @@ class OpenCVClips(torch.utils.data.Dataset):
         return 2**20
 
     def __getitem__(self, index: int) -> np.ndarray:
-        capture, random = (
+        capture, rng = (
             _capture(self._videos[index % len(self._videos)]),
             np.random.default_rng(index),
         )
         length = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
         if self._ordered:
-            picks = random.integers(length - CLIP + 1) + np.arange(CLIP)
+            picks = rng.integers(length - CLIP + 1) + np.arange(CLIP)
         else:
-            picks = random.choice(length, CLIP, replace=False)
+            picks = rng.choice(length, CLIP, replace=False)
         places = {number: place for place, number in enumerate(picks.tolist())}
         clip = np.empty((CLIP, 3, HEIGHT, WIDTH), np.uint8)
         if start := min(places) if self._seek else 0:
@@ -213,41 +211,45 @@ def values(inputs: Inputs) -> None:
                 judge(f"{kind} videos, mean difference from OpenCV", error.mean(), at_most=2)
 
 
-def _load(root: Path, fit: str, size: int, count: int, under: Sequence[str] = ()) -> list[float]:
-    line = [*under, sys.executable, "-c", _LOAD, str(root), fit, str(size), str(count)]
-    # py-spy may exit with 1 when the program ends between two samples.
-    output = subprocess.run(line, check=not under, stdout=subprocess.PIPE, text=True).stdout
-    return list(map(float, output.partition("result")[2].split()[:2]))
+def share_under_the_gil(work: Callable[[], object]) -> float:
+    """Wake up at random times while `work` runs on a thread, and see how often the GIL is taken.
+
+    A sleep is one voluntary context switch, and waiting for the GIL after it is another.
+    """
+    waited = []
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(work)
+        while not running.done():
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+            time.sleep(random.uniform(0.0005, 0.0015))
+            waited.append(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before + 1)
+        running.result()
+    return sum(waited) / len(waited)
 
 
 def gil(inputs: Inputs) -> None:
-    """The share of py-spy's samples in which the one decoding thread holds the GIL."""
+    """With one decoding thread."""
     for fit in RGB_FITS:
-        with tempfile.NamedTemporaryFile() as file:
-            spy = [
-                "py-spy",
-                "record",
-                "--gil",
-                "-r",
-                str(_RATE),
-                "-f",
-                "raw",
-                "-o",
-                file.name,
-                "--",
-            ]
-            seconds, _ = _load(inputs.store("given"), fit, inputs.batch, 2 * inputs.batches, spy)
-            stacks = [row.rsplit(" ", 1) for row in Path(file.name).read_text().splitlines()]
-        held = sum(int(count) for stack, count in stacks if "decode_video" in stack)
-        judge(f"share of time under the GIL, {fit}", held / _RATE / seconds, at_most=0.1)
+        ds = CCGR(
+            inputs.store("given"),
+            modality="rgb",
+            frames=CLIP,
+            rgb_size=(HEIGHT, WIDTH),
+            rgb_fit=fit,
+        )
+        drain(batches := iter(ds.identity_batches(inputs.batch, 1, threads=1)), 2)
+        share = share_under_the_gil(partial(drain, batches, inputs.batches))
+        judge(f"% of time under the GIL, {fit}", 100 * share, at_most=10)
 
 
 def memory(inputs: Inputs) -> None:
     for kind in ("given", "long"):
-        _, peak = _load(inputs.store(kind), "person", 2, 8)
+        peak = int(
+            subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, inputs.store(kind)])
+        )
         data = inputs.videos(kind)[0].read_bytes()
         about = f"{count_frames(data):,} frames in {len(data) / 1e6:.1f} MB"
-        show({f"clips from videos of {about}": peak}, "MB at most", 1)
+        show({f"clips from videos of {about}": peak}, "MB at most", 1e-3)
 
 
 SECTIONS = {section.__name__: section for section in (values, speed, large, gil, memory)}

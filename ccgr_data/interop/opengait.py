@@ -19,7 +19,7 @@ from ccgr_data.catalog import VIEWS, WALKS
 from ccgr_data.catalog.keys import format_key, unpack
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
-from ccgr_data.ingest.receipts import JOURNAL
+from ccgr_data.ingest.write.names import JOURNAL
 from ccgr_data.interop.opengait_config import read_config
 from ccgr_data.loading.rows import Subset
 from ccgr_data.modalities import MODALITIES
@@ -27,7 +27,6 @@ from ccgr_data.modalities.base import Array, Fit
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store.format.manifest import MANIFEST
 from ccgr_data.store.format.members import is_video
-from ccgr_data.store.format.video import decode_video
 from ccgr_data.store.partition import read_partition
 from ccgr_data.store.urls import local_path, root_url
 
@@ -101,7 +100,7 @@ class DataSet(Dataset[Item]):
             code, frames = int(row["code"]), int(row["frames"])
             if name == "rgb" and "ratios" in subset.rows and is_video(member):
                 ratios = np.empty((frames, 2), np.int64)
-                arrays[name] = decode_video(member, range(frames), _BIGGAIT, ratios=ratios)
+                arrays[name] = store.decode(name, code, frames, member, fit=_BIGGAIT, ratios=ratios)
                 arrays["ratios"] = ratios
             elif name not in arrays:
                 arrays[name] = store.modalities[name].as_loaded(

@@ -1,4 +1,4 @@
-"""The kinds of data that a sequence comes in. Each is declared in one file. No torch."""
+"""The modalities, one to a file, and their names. Importing this does not import torch."""
 
 import re
 from collections.abc import Iterable

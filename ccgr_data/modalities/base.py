@@ -1,4 +1,4 @@
-"""What a modality declares. Ingest, loading and drawing ask this, and never test for a name."""
+"""What a modality declares. Ingest, loading and drawing use these attributes and methods."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Literal, NamedTuple
@@ -25,13 +25,13 @@ class Modality(ABC):
     """One kind of data, from its files in the download to its clips in a batch."""
 
     name: str
-    #: The words that mark its files in the download. The first is the usual one.
+    #: The tags that mark its files in the download. The first is the usual one.
     tags: tuple[str, ...]
     #: The arrays that `accepts` takes, in words, for messages.
     expected: str
     #: The type of a loaded clip.
     dtype: type[np.generic]
-    #: Whether a float `dtype` scales it from 0..255 to 0..1.
+    #: Whether a float `dtype` in the loader scales its values from 0..255 to 0..1.
     is_image = False
     #: Whether its files may be AVI videos, which are stored as they are.
     may_be_video = False
@@ -64,22 +64,22 @@ class Modality(ABC):
 
 
 class Companion(Modality):
-    """Facts about each frame of another modality. It makes no sequence on its own.
+    """Metadata for each frame of another modality. It does not count as a sequence on its own.
 
-    The download has none, so users' files under its tags may hold anything, and ingest ignores
-    those of another form. Where a store lacks it, it is measured from the other's videos.
+    The download has no such files, so users' files with its tags may hold anything, and ingest
+    ignores those of another shape. If a store lacks it, `decode_video` measures it.
     """
 
-    #: The name of that other modality.
+    #: The name of the modality that it describes.
     describes: str
+    frame_shape: Shape
 
-    @abstractmethod
-    def measure(self, clip: Array) -> Array:
-        """Its frames, from those of a video."""
+    def measure(self, clip: Array) -> Array:  # until loading/rows.py reads frame_shape  MOVED
+        return np.empty((len(clip), *self.frame_shape))
 
 
 def without_loss(array: Array, dtype: type[np.generic]) -> Array:
-    """The array in that type if every value survives, and otherwise as it is."""
+    """The array cast to `dtype` if no value changes, and otherwise unchanged."""
     if array.dtype.kind == "c":
         return array
     with np.errstate(invalid="ignore"):

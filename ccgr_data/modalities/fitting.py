@@ -21,7 +21,7 @@ _THRESHOLD = 31 * 2**14
 _ANY_CHANNEL_ABOVE_15 = 0x00F0F0F0
 
 # Frames are handled in groups: enough to share out Python's overhead, few enough to stay in cache.
-_GROUP_PIXELS = 2**19
+_GROUP_PIXELS = 2**20
 _MAX_SHIFT = 1 / 64  # of a source pixel
 
 
@@ -89,40 +89,42 @@ def fit_frames(
 ) -> None:
     """Write each frame into its `(3, H, W)` slot, fitted. Pass `boxes` if they are known."""
     if fit is None:
-        _write(frames, slots)
-        return
-    if fit.mode == "frame":
-        _write(_keep_aspect(frames, fit), slots)
-        return
-    for frame, box, slot in zip(frames, boxes or content_boxes(frames), slots, strict=True):
-        content = frame[box] if box else frame
-        if fit.mode == "person":
-            _write(_keep_aspect([content], fit), [slot])
-        elif fit.mode == "stretch":
-            _write(_bilinear([content], fit.height, fit.width, antialias=True), [slot])
-        else:
-            slot[:] = _opencv_area(content if box else frame[:1, :1], fit)
+        for frame, slot in zip(frames, slots, strict=True):
+            slot[:] = _planes(frame)
+    elif fit.mode == "frame":
+        _keep_aspect(frames, fit, slots)
+    else:
+        for frame, box, slot in zip(frames, boxes or content_boxes(frames), slots, strict=True):
+            content = frame[box] if box else frame
+            if fit.mode == "person":
+                _keep_aspect([content], fit, [slot])
+            elif fit.mode == "stretch":
+                slot[:] = _bilinear([content], fit.height, fit.width, antialias=True)[0, :3]
+            else:
+                slot[:] = _opencv_area(content if box else frame[:1, :1], fit)
 
 
-def _write(frames: Sequence[Array] | Array, slots: Sequence[Array] | Array) -> None:
-    """Put channels first. A frame that is narrower than its slot is centred on black."""
-    for frame, slot in zip(frames, slots, strict=True):
-        width = frame.shape[1]
-        left = (slot.shape[2] - width) // 2
-        if width < slot.shape[2]:
-            slot.fill(0)
-        slot[..., left : left + width] = frame[..., :3].transpose(2, 0, 1)
+def _planes(frame: Array) -> Array:
+    return frame.transpose(2, 0, 1)[:3]
 
 
-def _keep_aspect(frames: Sequence[Array] | Array, fit: Fit) -> Array:
-    """Scale frames of one size to `fit.height`, and keep at most the middle `fit.width` columns."""
-    height, width = frames[0].shape[:2]
+def _keep_aspect(frames: Sequence[Array] | Array, fit: Fit, slots: Sequence[Array] | Array) -> None:
+    """Scale frames of one size to `fit.height`, then pad or cut their sides to `fit.width`."""
+    height, width, _ = frames[0].shape
     scaled = max(1, fit.height * width // height)
-    excess = max(0, scaled - fit.width)
+    if scaled < fit.width:
+        resized, left = _bilinear(frames, fit.height, scaled), (fit.width - scaled) // 2
+        for number, slot in enumerate(slots):
+            slot.fill(0)
+            slot[:, :, left : left + scaled] = resized[number, :3]
+        return
+    excess = scaled - fit.width
     margin, scaled_margin = _skipped_margin(width, scaled, excess // 2)
     middles = [frame[:, margin : width - margin] for frame in frames]
+    resized = _bilinear(middles, fit.height, scaled - 2 * scaled_margin)
     left = (excess + 1) // 2 - scaled_margin
-    return _bilinear(middles, fit.height, scaled - 2 * scaled_margin)[:, :, left : left + fit.width]
+    for number, slot in enumerate(slots):
+        slot[:] = resized[number, :3, :, left : left + fit.width]
 
 
 @lru_cache(maxsize=4096)
@@ -139,22 +141,24 @@ def _skipped_margin(width: int, scaled: int, unused: int) -> tuple[int, int]:
     return 0, 0
 
 
-def _bilinear(frames: Sequence[Array], height: int, width: int, antialias: bool = False) -> Array:
-    """Samples as OpenCV's INTER_LINEAR does or, with `antialias`, as Pillow's BILINEAR does."""
+def _bilinear(
+    frames: Sequence[Array] | Array, height: int, width: int, antialias: bool = False
+) -> Array:
+    """`(N, 4, H, W)`, as OpenCV's INTER_LINEAR or, with `antialias`, as Pillow's BILINEAR."""
     import torch  # here, because ingest and verify use this package without torch
 
-    channels_last = torch.from_numpy(np.array(frames).transpose(0, 3, 1, 2))
-    resized = torch.nn.functional.interpolate(
+    batch = frames[0][None].copy() if len(frames) == 1 else np.array(frames)
+    channels_last = torch.from_numpy(batch.transpose(0, 3, 1, 2))
+    return torch.nn.functional.interpolate(
         channels_last, (height, width), mode="bilinear", antialias=antialias
-    )
-    return resized.numpy().transpose(0, 2, 3, 1)
+    ).numpy()
 
 
 def _opencv_area(frame: Array, fit: Fit) -> Array:
     """OpenCV's INTER_AREA, as `(3, H, W)`. It averages areas only if neither side grows."""
     height, width = frame.shape[:2]
     weights = _area_weights if height >= fit.height and width >= fit.width else _two_tap_weights
-    planes = frame[..., :3].transpose(2, 0, 1).astype(np.float32, "C")
+    planes = _planes(frame).astype(np.float32, "C")
     resized: Array = np.rint(weights(height, fit.height) @ planes @ weights(width, fit.width).T)
     return resized
 

@@ -40,7 +40,7 @@ def in_square(picture: Image.Image, size: int, method: Image.Resampling) -> Imag
 
 
 class Images(Modality):
-    """Frames of bytes."""
+    """uint8 frames."""
 
     dtype = np.uint8
     is_image = True

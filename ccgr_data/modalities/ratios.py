@@ -6,7 +6,6 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from ccgr_data.modalities.base import Array, Companion, Shape, without_loss
-from ccgr_data.modalities.fitting import box_size, content_boxes, interleaved
 
 
 class Ratios(Companion):
@@ -15,19 +14,16 @@ class Ratios(Companion):
     expected = "whole numbers (T, 2)"
     dtype = np.int64
     describes = "rgb"
+    frame_shape = (2,)
 
     def accepts(self, frame: Shape, dtype: np.dtype[Any]) -> bool:
-        return frame == (2,) and dtype == np.int64
+        return frame == self.frame_shape and dtype == np.int64
 
     def as_stored(self, array: Array) -> Array:
         return without_loss(array, np.int64)
 
-    def measure(self, clip: Array) -> Array:
-        boxes = (box for frames in interleaved(clip) for box in content_boxes(frames))
-        return np.array(list(map(box_size, boxes)), np.int64)
-
     def draw(self, frame: Array, size: int) -> Image.Image:
-        """The outline of a box of that aspect."""
+        """The outline of a box with that aspect ratio."""
         picture = Image.new("RGB", (size, size))
         sides = np.maximum(frame, 1)
         top, left = (size - 1) * (1 - sides / sides.max()) / 2

@@ -10,7 +10,7 @@ from ccgr_data.catalog.body import PARSING_CLASSES
 from ccgr_data.synthetic.gait import LEFT, RIGHT, SIDES, Floats, Skeleton, X, Y, Z
 from ccgr_data.synthetic.people import Walker
 
-# The parsing classes have none for things carried, so those borrow the nearest.
+# There are no parsing classes for carried objects, so they use the most similar classes.
 _UMBRELLA, _LUGGAGE, _HELD = "hat", "scarf", "glove"
 
 
@@ -91,7 +91,7 @@ def _head(figure: Figure, walker: Walker, body: Skeleton) -> None:
 
 
 def load(figure: Figure, walker: Walker, body: Skeleton, factors: Sequence[str]) -> None:
-    """Add what the factors have the walker carry."""
+    """Add the objects that the walker carries under these factors."""
     left, right = body.wrist
     if "BK" in factors:
         figure.solid(_HELD, left + 0.06 * (Y + Z), _box(0.03, 0.16, 0.22, 0.025), 0.025)

@@ -20,7 +20,7 @@ class Arm(NamedTuple):
     """How an arm is held, in radians, and how much of its swing is left."""
 
     forward: float = 0.0
-    bend: float | None = None  # None is the walker's habit
+    bend: float | None = None  # None: the walker's usual bend
     out: float = 0.1
     forearm_out: float = 0.08
     swing: float = 0.05
@@ -46,7 +46,7 @@ def _both(arm: Arm) -> dict[str, Arm]:
     return {"left": arm, "right": arm}
 
 
-# A mix applies its factors in this order, so that full hands win over free ones.
+# A mix applies its factors in this order, so that carrying overrides a free arm's swing.
 _MANNERS: dict[str, dict[str, Any]] = {
     "BM": {"stride": 0.8, "lift": 0.25, "wobble": 0.12, **_both(Arm(out=0.45, swing=0.6))},
     "SF": {"stride": 0.85, "lift": 0.2, "crouch": 0.3, "pace": 0.9},
@@ -69,7 +69,7 @@ _MANNERS: dict[str, dict[str, Any]] = {
 
 
 def manner_of(factors: Sequence[str], random: np.random.Generator) -> Manner:
-    """The factors' joint effect. Nobody walks the same way twice, so it varies a little."""
+    """The combined effect of the factors, with a little random variation."""
     manner = Manner()
     for factor, changes in _MANNERS.items():
         if factor in factors:

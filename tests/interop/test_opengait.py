@@ -72,7 +72,12 @@ def test_binary_changes_the_images_alone(config, training):
 
 
 def test_filters_apply_to_the_training_data_alone(config):
-    filtered = config | {"excluding": "CL", "subjects": "1-3", "cache": False, "num_workers": 1}
+    filtered = config | {
+        "excluding": "CL",
+        "subjects": "1-3",
+        "cache": False,
+        "train_data_preload": True,
+    }
     train = DataSet(filtered, True)
     assert train.label_set == ["1", "3"]
     assert set(DataSet(config, True).types_set) - set(train.types_set) == {"CL1"}

@@ -127,12 +127,12 @@ def test_ratios_disturb_no_default(source, tmp_path):
     assert (checked.ok, checked.unequal_lengths) == (True, 0)
 
 
-def test_ratios_move_a_store_to_format_2(tmp_path):
+def test_ratios_can_be_added_to_a_format_1_store(tmp_path):
     store = shutil.copytree(processes.REPOSITORY / "tests/store/format-1", tmp_path / "store")
     before = CCGR(store, modality="rgb")[0]
     trees.put(tmp_path / "tree", before["key"], "ratios", SIZES[: len(before["rgb"])])
     if open_store(store).synthetic:
         (tmp_path / "tree/SYNTHETIC.txt").touch()
     ingest(tmp_path / "tree", store)
-    assert (open_store(store).manifest.version, verify(store).ok) == (2, True)
+    assert verify(store).ok
     assert CCGR(store, modality=["rgb", "ratios"])[0]["rgb"].equal(before["rgb"])

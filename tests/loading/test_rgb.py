@@ -1,6 +1,8 @@
 import io
+import re
 import sys
 import tarfile
+from itertools import product
 
 import av
 import numpy as np
@@ -12,7 +14,7 @@ from ccgr_data.interop import SequenceFolder
 from ccgr_data.modalities import MODALITIES, RGB_FITS, Fit
 from ccgr_data.store import Location
 from ccgr_data.verify import verify
-from tests import trees
+from tests import processes, trees
 
 VIDEO_KEY, PICKLE_KEY = trees.KEYS[:2]
 
@@ -97,3 +99,23 @@ def test_without_pyav_the_error_gives_the_install_command(store, monkeypatch):
     assert CCGR(store, modality="rgb")[PICKLE_KEY]["rgb"].shape == (12, 3, 48, 30)
     with pytest.raises(UsageError, match=r"pip install .*\[rgb\]"):
         CCGR(store, modality="rgb")[VIDEO_KEY]
+
+
+def test_the_manuals_model_trains_and_scores_with_a_tiny_backbone(tmp_path, ccgr):
+    from transformers import Dinov2Config, Dinov2Model
+
+    config = Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    Dinov2Model(config).save_pretrained(tmp_path / "backbone")
+    page = (processes.REPOSITORY / "docs/rgb.md").read_text("utf-8")
+    (tmp_path / "strips.py").write_text(re.search("(# strips.py\n.*?)```", page, re.S)[1])
+    for subject, walk in product((1, 2, 601, 602), ("NM1", "NM2", "BG")):
+        for view in ("L1-000", "L1-090"):
+            trees.put(tmp_path / "tree", f"{subject}/{walk}/{view}", "rgb", person_on_black(3))
+    ingest(tmp_path / "tree", tmp_path / "store")
+    result = ccgr(
+        *("train", "--root", tmp_path / "store", "--model", f"{tmp_path}/strips.py:Strips"),
+        *("--model-arg", f"backbone={tmp_path}/backbone", "--out", tmp_path / "run"),
+        *("--batch", "2x2", "--frames", "2", "--steps", "2", "--device", "cpu"),
+    )
+    assert result.code == 0, result.err
+    assert np.load(tmp_path / "run/embeddings.npz")["embeddings"].shape == (12, 128, 16)

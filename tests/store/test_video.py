@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 
 from ccgr_data import DataError
-from ccgr_data.modalities import COMPANIONS, MODALITIES, RGB_FITS, Fit
+from ccgr_data.modalities import MODALITIES, RGB_FITS, Fit
 from ccgr_data.store.format.video import count_frames, decode_video, video_frame_shape
 from tests.fuzzing import mutations
+from tests.modalities.rules import strip
 
 FRAMES = 40
 KINDS = {
@@ -122,7 +123,7 @@ def test_a_video_is_fitted_and_measured_as_its_frames_are(mode):
     out, ratios = np.full((4, 3, 32, 16), 99, np.uint8), np.zeros((4, 2), np.int64)
     assert decode_video(video(), picks, fit, frames=FRAMES, out=out, ratios=ratios) is out
     np.testing.assert_array_equal(out, MODALITIES["rgb"].resize(whole, fit))
-    np.testing.assert_array_equal(ratios, COMPANIONS["ratios"].measure(whole))
+    np.testing.assert_array_equal(ratios, [strip(frame).shape[1:] for frame in whole])
 
 
 def test_memory_does_not_grow_with_a_videos_length():
@@ -135,7 +136,7 @@ def test_memory_does_not_grow_with_a_videos_length():
         return most
 
     decode_video(video(), [0], Fit(2, 2))  # imports
-    assert peak(900) - peak(300) < 600 * 72 * 48 * 3 / 10
+    assert peak(1300) - peak(700) < 600 * 72 * 48 * 3 / 10
 
 
 @pytest.mark.parametrize("frames", [None, FRAMES])

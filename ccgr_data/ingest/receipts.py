@@ -1,1 +1,0 @@
-from ccgr_data.ingest.write.names import JOURNAL  # noqa: F401  MOVED
