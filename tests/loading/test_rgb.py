@@ -113,7 +113,7 @@ def test_the_manuals_model_trains_and_scores_with_a_tiny_backbone(tmp_path, ccgr
             trees.put(tmp_path / "tree", f"{subject}/{walk}/{view}", "rgb", person_on_black(3))
     ingest(tmp_path / "tree", tmp_path / "store")
     result = ccgr(
-        *("train", "--root", tmp_path / "store", "--model", f"{tmp_path}/strips.py:Strips"),
+        *("train", tmp_path / "store", "--model", f"{tmp_path}/strips.py:Strips"),
         *("--model-arg", f"backbone={tmp_path}/backbone", "--out", tmp_path / "run"),
         *("--batch", "2x2", "--frames", "2", "--steps", "2", "--device", "cpu"),
     )
