@@ -9,7 +9,7 @@ import torch
 
 import ccgr_data
 from ccgr_data import UsageError
-from ccgr_data.training.models import MODELS
+from ccgr_data.training.models import MODELS, layers
 from ccgr_data.training.models.gaitgl import generalised_mean
 from ccgr_data.training.models.gaitgraph2 import branches
 from ccgr_data.training.models.layers import Banded, conv, has_fused_convolution, strip_pool
@@ -192,6 +192,29 @@ def test_folding_removes_batchnorms_and_keeps_the_embeddings(name):
         torch.testing.assert_close(model(clips.double(), lengths), expected)
     assert len(model.state_dict()) < 0.7 * weights
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules())
+
+
+@torch.no_grad()
+def test_the_fused_convolutions_get_the_folded_layers(monkeypatch):
+    """cuDNN's two calls are replaced by what they compute, so that a CPU can check their use."""
+    calls = []
+
+    def add_relu(maps, weight, plus, scale, bias, *geometry):
+        calls.append(geometry)
+        maps = torch.conv2d(maps.float(), weight.float(), bias.float(), *geometry)
+        return (maps + scale * plus).relu()
+
+    model, (clips, lengths) = narrow("gaitbase"), random_clips("gaitbase", [3, 2])
+    model(clips, lengths)
+    expected = model.eval()(clips, lengths).embeddings
+    monkeypatch.setattr(layers, "has_fused_convolution", lambda maps: True)
+    monkeypatch.setattr(torch, "cudnn_convolution_add_relu", add_relu)
+    monkeypatch.setattr(
+        torch, "cudnn_convolution_relu", lambda x, w, *rest: add_relu(x, w, 0, 0, *rest)
+    )
+    model.fold_norms()
+    assert (model(clips, lengths).embeddings - expected).norm() < 2e-3 * expected.norm()
+    assert len(calls) == 9
 
 
 @torch.no_grad()

@@ -87,7 +87,7 @@ class ConvNorm(nn.Sequential):
         layer, norm = self
         if not (isinstance(norm, nn.Identity) and has_fused_convolution(maps)):
             return (self(maps) if plus is None else self(maps).add_(plus)).relu_()
-        maps, weight, bias = (tensor.half() for tensor in (maps, layer.weight, layer.bias))  # type: ignore[arg-type]
+        maps, (weight, bias) = maps.half(), (tensor.half() for tensor in layer.parameters())
         geometry: Any = (layer.stride, layer.padding, layer.dilation, 1)
         if plus is None:
             return torch.cudnn_convolution_relu(maps, weight, bias, *geometry)

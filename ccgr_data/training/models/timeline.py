@@ -17,7 +17,7 @@ LENGTH_ROUNDING = {"cuda": 8}
 
 def is_exporting() -> bool:
     """True while a graph is being traced, so that the values in `lengths` cannot be read."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 def take_frames(clips: Tensor, times: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def import_model(
 ) -> tuple[Recipe, int, nn.Module]:
     """A recipe that builds the model, its number of classes, and the model with these weights."""
     network = model_class(given) if given else _recognise(weights, path)
-    implied = getattr(network, "opengait_arguments", lambda _: {})(weights)
+    implied: Mapping[str, Any] = getattr(network, "opengait_arguments", lambda _: {})(weights)
     arguments = {**(model_args or {}), **implied}
     # The file gives no sizes. Its first per-part matrix has the embedding's, and a second has the
     # number of classes.
@@ -67,7 +67,7 @@ def import_model(
 
 def _recognise(weights: Weights, path: Path) -> type[nn.Module]:
     for network in map(model_class, _SHARED):
-        if any(key.startswith(network.opengait_prefix) for key in weights):  # type: ignore[arg-type]
+        if any(key.startswith(network.opengait_prefix) for key in weights):  # type: ignore[attr-defined,arg-type]
             return network
     raise UsageError(
         f"{path} is a checkpoint of OpenGait's, but of none of {', '.join(_SHARED)}. "
