@@ -5,6 +5,10 @@
 The embeddings are synthetic: 399 subjects, 256 x 16 float32. We score every pair of cells from a
 file, reading and checks included. The plain tiles start from embeddings already on the device.
 They and the release score fewer cells, and each time is also scaled to the full grid.
+
+    python -m benchmarks.evaluation --casia-b [--device cuda]
+
+times the casia-b protocol instead, at that dataset's size, beside a loop over pairs of views.
 """
 
 import argparse
@@ -13,8 +17,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
-from itertools import combinations, product
+from itertools import combinations, permutations, product
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +27,7 @@ import torch
 
 from benchmarks.harness import judge
 from ccgr_data import catalog
-from ccgr_data.evaluation import load_embeddings, save_embeddings
+from ccgr_data.evaluation import PROTOCOLS, evaluate, load_embeddings, save_embeddings
 from ccgr_data.evaluation.cross_view import COLUMNS, Grid, grid_averages
 from ccgr_data.evaluation.report.metrics import RANKS, headline_fields
 from ccgr_data.evaluation.report.probes import probe_table
@@ -48,9 +53,9 @@ Cell = tuple[catalog.Walk, catalog.View]
 
 
 def choose_cells(count: int) -> list[Cell]:
-    """Whole walks, NM1 and NM2 first."""
+    """Whole walks, NM1 and NM2 first. Fewer cells than two walks have are shared between those."""
     walks = sorted(catalog.WALKS, key=lambda walk: walk.covariate != "NM")
-    return list(product(walks, catalog.VIEWS))[:count]
+    return list(product(walks, catalog.VIEWS[: count // 2]))[:count]
 
 
 def make_cells(count: int, data: str, device: torch.device) -> Iterator[torch.Tensor]:
@@ -81,7 +86,9 @@ def show(name: str, seconds: float, pairs: int) -> float:
 
 def plain_tiles(embeddings: np.ndarray, device: torch.device) -> float:
     """Seconds a pair of cells: one batched product a tile, and both directions counted from it."""
-    side, count, tiles = 6 if device.type == "cuda" else 1, len(SUBJECTS), 300
+    count = len(SUBJECTS)
+    cells = len(embeddings) // count
+    side, tiles = min(6, cells // 2) if device.type == "cuda" else 1, min(300, cells**2)
     block = torch.tensor(embeddings[: 2 * side * count], device=device).permute(2, 0, 1)
     a, b = (half.contiguous() for half in block.chunk(2, 1))
     a_squares, b_squares = a.square().sum(2)[:, :, None], b.square().sum(2)[:, None]
@@ -165,16 +172,72 @@ def seconds_of_reporting(cells: list[Cell]) -> float:
     return time.perf_counter() - start
 
 
+def loop_over_views(
+    embeddings: np.ndarray, keys: list[str], device: torch.device
+) -> dict[str, float]:
+    """CASIA-B's rank-1 as it is usually computed: one distance matrix for each pair of views."""
+    protocol = PROTOCOLS["casia-b"]
+    subjects, conditions, views = np.array([key.split("/") for key in keys]).T
+    in_gallery, scores = np.isin(conditions, protocol.gallery_of("NM")), {}
+    for name, own in protocol.probes.items():
+        is_probe, accuracies = np.isin(conditions, own), []
+        for probe_view, gallery_view in permutations(np.unique(views), 2):
+            sides = is_probe & (views == probe_view), in_gallery & (views == gallery_view)
+            probes, gallery = (
+                torch.from_numpy(embeddings[side]).to(device).permute(2, 0, 1) for side in sides
+            )
+            nearest = torch.cdist(probes, gallery).mean(0).argmin(1).cpu().numpy()
+            accuracies.append(np.mean(subjects[sides[1]][nearest] == subjects[sides[0]]))
+        scores[name] = 100 * float(np.mean(accuracies))
+    return scores
+
+
+def run_casia_b(subjects: int, device: torch.device) -> None:
+    protocol, rng = PROTOCOLS["casia-b"], np.random.default_rng(0)
+    cells = [f"{name}/{angle:03d}" for name in protocol.patterns() for angle in range(0, 181, 18)]
+    keys = [f"{subject:03d}/{cell}" for subject in range(75, 75 + subjects) for cell in cells]
+    directions, noise = DATA["low-rank"]
+    people = rng.standard_normal((subjects, directions), np.float32).repeat(len(cells), 0)
+    walks = people + noise * rng.standard_normal(people.shape, np.float32)
+    basis = rng.standard_normal((directions, SHAPE[0] * SHAPE[1]), np.float32)
+    embeddings = (walks @ basis).reshape(-1, *SHAPE)
+
+    scorers = {
+        "ccgr-data": lambda: evaluate(embeddings, keys, protocol, device=device).to_dict()["rank1"],
+        "loop over views": lambda: loop_over_views(embeddings, keys, device),
+    }
+    print(f"casia-b on {len(keys):,} synthetic embeddings on {device}, the best of 3")
+    seconds = {}
+    for name, score in scorers.items():
+        figures = {probes: round(value, 2) for probes, value in score().items()}
+        seconds[name] = min(timeit.repeat(score, number=1, repeat=3))
+        print(f"  {name:<20}{seconds[name]:8.2f} s, rank-1 {figures}")
+    ratio = seconds["loop over views"] / seconds["ccgr-data"]
+    judge("loop over views / ccgr-data", ratio, at_least=2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu", type=torch.device)
-    parser.add_argument("--cells", default=132, type=int, help=f"from 66 to {CELLS}; 6.5 MB each")
+    parser.add_argument("--cells", default=132, type=int, help=f"from 4 to {CELLS}; 6.5 MB each")
     parser.add_argument("--data", default="low-rank", choices=DATA)
     parser.add_argument("--gpu-gb", type=float, help="use no more GPU memory than this, such as 12")
     parser.add_argument("--release", type=Path, help="a checkout of an earlier release")
+    parser.add_argument(
+        "--casia-b",
+        nargs="?",
+        const=50,
+        type=int,
+        choices=range(2, 51),
+        metavar="SUBJECTS",
+        help="time that protocol instead, by default with its 50 subjects",
+    )
     given = parser.parse_args()
-    if not 66 <= given.cells <= CELLS:
-        parser.error(f"--cells runs from 66 to {CELLS}")
+    if given.casia_b:
+        run_casia_b(given.casia_b, given.device)
+        return
+    if not 4 <= given.cells <= CELLS:
+        parser.error(f"--cells runs from 4 to {CELLS}")
     if given.gpu_gb and given.device.type != "cuda":
         parser.error("--gpu-gb needs --device cuda")
     if given.release and not (given.release / "ccgr_data").is_dir():

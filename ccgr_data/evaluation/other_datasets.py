@@ -241,9 +241,8 @@ def _rank_in_views(
     for gallery in {one.gallery.tobytes(): one.gallery for one in probe_sets}.values():
         sets = [one for one in probe_sets if np.array_equal(one.gallery, gallery)]
         probes = np.unique(np.concatenate([one.probes for one in sets]))
-        found = rank_probes(
-            everything.take(probes), everything.take(gallery), view_by_view, dtype, rank
-        )
+        sides = everything.take(probes), everything.take(gallery)
+        found = rank_probes(*sides, view_by_view, dtype, rank, other_views_only=True)
         hits = found[..., None] <= RANKS
         if not precision and np.mean(hits[:, :, 0] != hits[:, :, 1]) > FLOAT32_TOLERANCE:
             return _rank_in_views(everything, probe_sets, "float64", rank)

@@ -46,16 +46,19 @@ class Entries(NamedTuple):
     ) -> "Entries":
         return cls(points, numbers, subjects, np.zeros_like(numbers))
 
-    def take(self, which: Indices | slice) -> "Entries":
+    def take(self, which: Indices) -> "Entries":
         return Entries(self.points, self.numbers[which], self.subjects[which], self.views[which])
 
     def blocks(self) -> Iterator["Entries"]:
+        """In the order of their views. The entries of a block are all of one view."""
         step = block_rows(self.points.values)
-        return (self.take(slice(at, at + step)) for at in range(0, len(self.numbers), step))
+        for view in np.unique(self.views):
+            own = np.flatnonzero(self.views == view)
+            yield from (self.take(own[at : at + step]) for at in range(0, len(own), step))
 
 
 class Tile(NamedTuple):
-    """A block of probes against a block of gallery entries, which are all of one view."""
+    """A block of probes against a block of gallery entries."""
 
     gallery: Entries
     distances: Tensor  # (probes, entries)
@@ -77,25 +80,29 @@ def rank_probes(
     rank_block: Callable[[Entries, Entries, Tiles], Tensor],
     dtype: torch.dtype,
     rank: Rank,
+    *,
+    other_views_only: bool = False,
 ) -> Floats:
     """A row of `rank_block`'s results for each probe. The ranks share the probes."""
     device, size = probes.points.device, len(gallery.numbers)
 
     def read_gallery() -> Iterator[tuple[Entries, Tensor, Tensor]]:
-        for view in np.unique(gallery.views):
-            for some in gallery.take(np.flatnonzero(gallery.views == view)).blocks():
-                block = read_block(some.points, some.numbers, dtype)
-                yield some, factors(block, left=False), block.rounding_error
+        for some in gallery.blocks():
+            block = read_block(some.points, some.numbers, dtype)
+            yield some, factors(block, left=False), block.rounding_error
 
     def tiles(some: Entries) -> Iterator[Tile]:
         block = read_block(some.points, some.numbers, dtype)
         left, subjects = factors(block, left=True), to_device(some.subjects, device)[:, None]
         for entries, right, errors in gallery_blocks():
+            if other_views_only and entries.views[0] == some.views[0]:
+                continue
             is_match = subjects == to_device(entries.subjects, device)
             yield Tile(entries, distances(left, right), is_match, block.rounding_error, errors)
 
     gallery_blocks = _cached_if_small(read_gallery, size * gallery.points.values * dtype.itemsize)
-    own = probes.take(np.array_split(np.arange(len(probes.numbers)), rank.world_size)[rank.rank])
+    order = np.argsort(probes.views, kind="stable")
+    own = probes.take(np.array_split(order, rank.world_size)[rank.rank])
     results = []
     with progress("Scoring", len(own.numbers), show=rank.rank == 0) as advance:
         for some in own.blocks():
@@ -104,7 +111,7 @@ def rank_probes(
             results.append(found.cpu().numpy())
             advance(len(some.numbers))
     shares = gather(results) if rank.world_size > 1 else [results]
-    return np.concatenate([block for share in shares for block in share])
+    return np.concatenate([block for share in shares for block in share])[np.argsort(order)]
 
 
 def _cached_if_small(make: Callable[[], Iterator[T]], size: int) -> Callable[[], Iterable[T]]:
@@ -121,13 +128,13 @@ def whole_gallery(
     """
     device, count = probes.points.device, len(probes.numbers)
     most = int(np.bincount(gallery.subjects).max())
-    views = to_device(probes.views, device)[:, None]
     # The tie limit of each true match, from near to far.
     limits = torch.full((count, most), torch.inf, dtype=torch.float64, device=device)
     true, wrong = _Nearest(limits), _Nearest(limits)
     for tile in tiles():
-        counted = tile.is_match & (views != tile.view) if skip_own_view else tile.is_match
-        near = tile.distances.masked_fill(~counted, torch.inf)
+        if skip_own_view and tile.view == probes.views[0]:
+            continue
+        near = tile.distances.masked_fill(~tile.is_match, torch.inf)
         true.update(near, tile.gallery)
         near, columns = near.topk(min(most, near.shape[1]), largest=False)
         own = tie_limit(near, tile.probe_errors[:, None] + tile.gallery_errors[columns])

@@ -93,6 +93,39 @@ def test_a_format_2_file_still_opens():
     )
 
 
+def test_a_format_3_file_still_opens():
+    stored = load_embeddings(Path(__file__).parent / "data" / "format-3.npz")
+    assert stored.provenance.stamp() == {"digest": "0123abcd", "step": "7"}
+    assert (stored.provenance.run, stored.provenance.dataset) == ("/runs/mine", "CASIA-B")
+    assert stored.evaluate("casia-b").rank1 == {"CL": 50}
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_flipped_byte_gives_a_clear_error_or_changes_nothing(compressed, tmp_path):
+    def contents():
+        stored = load_embeddings(path)
+        return vars(stored) | {"embeddings": stored.embeddings.tolist()}
+
+    path, rng = tmp_path / "a.npz", np.random.default_rng(0)
+    options = {"gallery": KEYS[:1], "provenance": Provenance(model="m", modality="pose")}
+    save_embeddings(path, [EMBEDDINGS[:2]], KEYS[:2], metric="cosine", flatten=True, **options)
+    if compressed:
+        with np.load(path) as arrays:
+            members = dict(arrays)
+        np.savez_compressed(path, **members)
+    sound, expected, refused = path.read_bytes(), contents(), 0
+    directory = sound.index(b"PK\x01\x02")  # it has no checksum, so each of its bytes is tried
+    flips = [(at, 64) for at in range(directory, len(sound))]
+    flips += zip(rng.integers(len(sound), size=1500), rng.integers(1, 256, 1500), strict=True)
+    for at, bits in flips:
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ bits]) + sound[at + 1 :])
+        try:
+            assert contents() == expected, (at, bits)
+        except DataError:
+            refused += 1
+    assert refused > len(flips) / 2
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("names", [{"keys": np.array(KEYS, "S")}, download_names()])
 def test_files_as_users_save_them(tmp_path, save, names):

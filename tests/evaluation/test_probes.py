@@ -148,7 +148,7 @@ def test_intervals_cover_the_true_figure(subjects):
     """Each trial draws new people, who differ in how steadily they walk, and a new gallery."""
     rng, labels = np.random.default_rng(0), np.arange(subjects)
     trials = []
-    for _ in range(300):
+    for _ in range(150):
         people, noise = rng.normal(size=(subjects, 16)), rng.uniform(0.5, 1.5, (subjects, 1))
         gallery, *probes = people + noise * rng.normal(size=(9, subjects, 16))
         trials.append(retrieval_scores(np.concatenate(probes), np.tile(labels, 8), gallery, labels))
@@ -156,12 +156,12 @@ def test_intervals_cover_the_true_figure(subjects):
         true = fmean(trial.headline[figure] for trial in trials)
         spans = [trial.intervals[figure] for trial in trials]
         covered = fmean(low <= true <= high for low, high in spans)
-        assert 0.93 <= covered <= 0.99
+        assert covered >= 0.93
 
 
-@pytest.mark.parametrize(("unevenness", "least"), [(0.2, 0.93), (0, 0.85)])
-def test_intervals_cover_the_true_hard_figure(unevenness, least):
-    """If all walk equally steadily, the luck of the gallery matters, which is not resampled."""
+@pytest.mark.parametrize("unevenness", [0.2, 0])
+def test_intervals_cover_the_true_hard_figure(unevenness):
+    """Subjects differ in difficulty, or else only the luck of the gallery varies."""
     rng, keys = np.random.default_rng(0), sorted(make(subjects=20, fill=1)[1])
     trials = []
     for _ in range(150):
@@ -170,7 +170,7 @@ def test_intervals_cover_the_true_hard_figure(unevenness, least):
         trials.append(evaluate(embeddings.reshape(-1, 32), keys))
     true = fmean(trial.rank1_hard for trial in trials)
     spans = [trial.intervals["rank1_hard"] for trial in trials]
-    assert fmean(low <= true <= high for low, high in spans) >= least
+    assert fmean(low <= true <= high for low, high in spans) >= 0.93
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccgr_data import DataError, UsageError, catalog, evaluate
-from ccgr_data.evaluation import load_embeddings
+from ccgr_data.evaluation import check_scorable, load_embeddings
 from tests.evaluation import reference
 from tests.evaluation.reference import DEVICES, KINDS, check, make
 
@@ -189,6 +189,23 @@ def test_faulty_data_is_named(change, message):
 def test_wrong_use_is_named(options, message):
     with pytest.raises(UsageError, match=message):
         evaluate(*make(), **options)
+
+
+def test_keys_are_checked_before_they_are_embedded():
+    keys = [f"{601 + n}/{walk}/{catalog.VIEWS[n].name}" for n in range(9) for walk in ("BG", "CL")]
+    check_scorable(keys, gallery=keys[::2])
+    check_scorable(make()[1])
+    with pytest.raises(UsageError, match="--partition"):
+        check_scorable(keys)
+    with pytest.raises(UsageError, match="Hard needs two walks"):
+        check_scorable([key for key in make()[1] if "NM1" in key])
+
+
+def test_mps_is_scored_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    assert evaluate(*make(), one_probe=True, device="mps") == evaluate(
+        *make(), one_probe=True, device="cpu"
+    )
 
 
 def test_one_subject_is_refused():

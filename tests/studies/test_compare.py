@@ -1,13 +1,19 @@
 import csv
+import json
 import re
+import shutil
+import subprocess
 from statistics import fmean, stdev
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from ccgr_data import UsageError, evaluate
-from ccgr_data.evaluation import Provenance
+from ccgr_data.evaluation import Protocol, Provenance, save_embeddings
 from ccgr_data.studies import compare
+from ccgr_data.studies.latex import _SYMBOLS
+from tests import processes
 from tests.evaluation.reference import make
 
 EMBEDDINGS, KEYS = make(subjects=20)
@@ -86,7 +92,9 @@ def test_published_rows_appear_only_where_comparable(run, form):
     folders = [run("a", update=whole), run("b", update=whole | {"test_set": "lacks a few"})]
     text = compare(folders, tables=[5, 6, 7]).text(form)
     assert all(word in text for word in ("CSTL", "42.5", "later corrections", "64.9", "32.0"))
-    assert "46.53" in compare([run("mini", update=whole, one_probe=True)]).text(form)
+    text = compare([run("mini", update=whole, one_probe=True)]).text(form)
+    assert "46.53" in text and re.search(r"Table 1.*BiggerGait \(grouped\), rgb.*87\.8", text)
+    assert re.search(r"project page.*GaitMax, rgb.*83\.6", text)
 
     text = compare([folders[0], run("leak", update=whole, trained_on=(601,))]).text(form)
     assert "(leak): the model trained on 1 of the 20" in text and "CSTL" not in text
@@ -123,3 +131,109 @@ def test_the_command(run, ccgr, tmp_path):
     assert result.out == latex.read_text("utf-8") and "Table 7" in result.out
     for wrong in (["--format", "pdf"], ["--tables", "4"], ["--name", "a"], folders, ["absent"]):
         assert ccgr("compare", *folders, *wrong).code == 2
+
+
+def trained(folder, seed=0, step=9, validation=None, scored=True, **settings):
+    """A run's folder, as far as a comparison reads it. Returns the provenance of its results."""
+    settings = {"model": "mine", "modality": "pose", "seed": seed, "code": "v1"} | settings
+    summary = {"digest": f"of-{folder.name}", "scored_step": step, "settings": settings}
+    folder.mkdir()
+    (folder / "run.json").write_text(json.dumps(summary | {"validation": validation}))
+    known = {"digest": summary["digest"], "step": step, "recipe": settings, "run": str(folder)}
+    origin = Provenance(model="mine", modality="pose", **known)
+    if scored:
+        evaluate(EMBEDDINGS, KEYS, provenance=origin).save(folder)
+    return origin
+
+
+def test_other_code_or_transforms_get_rows_that_show_the_difference(run, tmp_path):
+    changes = {"a": {}, "a1": {}, "b": {"code": "v2"}, "c": {"transform": "flip", "args": {"n": 2}}}
+    for seed, (name, settings) in enumerate(changes.items()):
+        trained(tmp_path / name, seed, **settings)
+    comparison = compare([tmp_path / name for name in changes])
+    assert {line.labels[0]: line.labels[2] for line in comparison.tables[-1].lines} == {
+        "a (2 seeds)": "seed=[0, 1], code=v1",
+        "b": "seed=2, code=v2",
+        "c": "seed=3, code=v1, transform=flip, args.n=2",
+    }
+    assert "digest of-b, step 9; seed=2, code=v2" in comparison.text("csv")
+
+
+def test_a_sweep_is_compared_by_validation_alone(run, tmp_path):
+    for name, seed, rate, rank1 in (("a", 0, 0.1, 40), ("a1", 1, 0.1, 50), ("b", 0, 0.2, 30)):
+        best = {"step": rank1, "rank1": rank1, "map": 20}
+        trained(tmp_path / name, seed, rank1, best, scored=False, rate=rate)
+    text = compare([tmp_path / name for name in ("a", "a1", "b")]).text("markdown")
+    assert "| a (2 seeds) | 40 / 50 | 45.0 ± 7.1 | 20.0 ± 0.0 |" in text and "rate=0.2" in text
+
+    trained(tmp_path / "scored")
+    text = compare([tmp_path / "b", tmp_path / "scored"]).text("markdown")
+    assert "Hard protocol" in text and "No test scores: b." in text and "metric" not in text
+
+
+def test_the_cross_dataset_table(run, ccgr, tmp_path):
+    lab = Protocol(name="lab", gallery="NM1", probes={"NM": "NM2", "BG": "BG*"})
+    (tmp_path / "lab.json").write_text(lab.model_dump_json())
+    origins = {name: trained(tmp_path / name, code=name) for name in "abc"}
+    for name, out in (("a", []), ("b", ["--out", tmp_path / "b-lab"])):
+        origin = origins[name].model_copy(update={"dataset": "Lab"})
+        save_embeddings(tmp_path / "lab.npz", [EMBEDDINGS], KEYS, provenance=origin)
+        ccgr("evaluate", tmp_path / "lab.npz", "--protocol", tmp_path / "lab.json", *out)
+    folders = [tmp_path / name for name in ("a", "b", "c", "b-lab")]
+    table = compare(folders).tables[0]
+    assert table.columns == ["CCGR rank-1 hard", "CCGR rank-1 easy", "lab NM", "lab BG"]
+    expected = evaluate(EMBEDDINGS, KEYS, lab).rank1["BG"]
+    found = {labels[0]: values[3] and values[3].percent for labels, values in table.lines}
+    assert found == {"a": expected, "b": expected, "c": None}
+
+    (tmp_path / "a/run.json").write_text(json.dumps({"digest": "of-a", "scored_step": 20}))
+    table = compare(folders).tables[0]
+    assert not any(table.lines[0].values) and "a/lab are left out" in " ".join(table.notes)
+
+
+def test_different_probes_are_paired_where_they_are_shared(run, tmp_path):
+    gallery, report = KEYS[::3], evaluate(EMBEDDINGS, KEYS, gallery=KEYS[::3])
+    misses = report.per_probe.filter(np.array(report.per_probe["rank"]) > 1)["key"].to_pylist()
+    kept = ~np.isin(KEYS, misses[::2])
+    fewer = evaluate(EMBEDDINGS[kept], np.array(KEYS)[kept], gallery=gallery)
+    for name, one in (("all", report), ("fewer", fewer)):
+        one.model_copy(update={"caveat": None}).save(tmp_path / name)
+    comparison = compare([tmp_path / "all", tmp_path / "fewer"])
+    first, second = comparison.entries
+    points, intervals, shared = second.differences(first)
+    assert fewer.rank1 > report.rank1 and set(points.values()) == {0}
+    assert sum(intervals["rank1"]) == 0 and shared == fewer.probes
+    assert f"on the {shared} probes that both" in comparison.text("markdown")
+
+
+def test_no_runs_probes_stay_in_memory(run, tmp_path):
+    report = evaluate(EMBEDDINGS, KEYS)
+    large = pa.concat_tables([report.per_probe] * 100)
+    report.model_copy(update={"per_probe": large}).save(tmp_path / "a")
+    before = pa.total_allocated_bytes()
+    comparison = compare([tmp_path / "a"] * 10, names=["a", "b", "c", "d", "e", "f", "g", "h", "i", "j"])
+    assert len(comparison.entries) == 10 and pa.total_allocated_bytes() - before < large.nbytes / 10
+
+
+def test_comparing_needs_no_torch(run):
+    code = "import sys; from ccgr_data.studies import compare; compare(sys.argv[1:])"
+    code += "; print('torch' in sys.modules)"
+    assert processes.python("-c", code, run("a")) == "False\n"
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_pdflatex_compiles_the_tables(run, tmp_path):
+    names = ["\u03b1=0.1", "λ≤10⁻³", "Müller's señal ø", "".join(_SYMBOLS), "[a]*\\input{x}"]
+    comparison = compare([run("a", update={"caveat": None})] * 5, names=names, tables=[7])
+    assert comparison.text("latex").isascii() and r"$\alpha$=0.1" in comparison.text("latex")
+    comparison.save(tmp_path)
+    page = r"\documentclass{article}\begin{document}\input{comparison}\end{document}"
+    (tmp_path / "page.tex").write_text(page)
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "page.tex"]
+    result = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-2000:]
+
+
+def test_a_script_that_pdflatex_lacks_names_the_engine(run):
+    text = compare([run("a")], names=["步态"]).text("latex")
+    assert text.startswith("% This table needs xelatex or lualatex, and a font that has: 步态\n")

@@ -45,6 +45,36 @@ def test_figure9_grows_the_probes_of_one_run(ccgr, store, tmp_path):
     assert table["9", "rank-1 hard"] == pytest.approx(report.rank1_hard)
     assert (tmp_path / "figure9.pdf").read_bytes().startswith(b"%PDF")
 
+    first = (tmp_path / "figure9.md").read_text("utf-8")
+    assert report.caveat in first and report.provenance.digest in first
+    assert ccgr("evaluate", tmp_path / "run", "--views=L1-000", "--out", tmp_path / "run").code == 0
+    assert ccgr("study", "figure9", store, *BRIEF, "--out", tmp_path).code == 0
+    assert (tmp_path / "figure9.md").read_text("utf-8") == first
+
+
+MINE = """
+from torch import nn
+
+class Mine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(64, 4)
+
+    def forward(self, clips):
+        return self.head(clips.POOL((1, 3)))
+"""
+
+
+def test_models_of_one_name_each_get_a_row(ccgr, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, pool in (("first", "mean"), ("second", "amax")):
+        (tmp_path / f"{name}.py").write_text(MINE.replace("POOL", pool))
+    words = ["--model=first.py:Mine,second.py:Mine", "--steps=1", "--batch=2x2", "--frames=3"]
+    result = ccgr("study", "baselines", store, *words, "--modality=silhouette", "--out=study")
+    assert result.code == 0, result.err
+    rows = {row for row, _ in figures(tmp_path / "study/baselines.csv")}
+    assert rows > {"Mine-silhouette", "Mine-silhouette-2"}
+
 
 def test_baselines_says_how_long_it_takes_and_compares_its_runs(ccgr, store, tmp_path):
     result = ccgr(
