@@ -25,7 +25,7 @@ from ccgr_data.evaluation.retrieval import (
     whole_gallery,
 )
 from ccgr_data.evaluation.test_set import Indices, as_texts, check_unique
-from ccgr_data.store.partition_file import read_lists
+from ccgr_data.store.partition import read_lists
 
 #: Cross-view scoring is repeated in float64 if rounding decides more of its outcomes than this.
 FLOAT32_TOLERANCE = 1e-4
@@ -237,7 +237,7 @@ def _rank_in_views(
     everything: Entries, probe_sets: Sequence[ProbeSet], precision: str | None, rank: Rank
 ) -> tuple[str, list[Floats]]:
     """The precision used, and each set's ranks: (probes, views). Sets share a gallery's work."""
-    dtype, ranks = getattr(torch, precision or "float32"), {}
+    dtype, ranks = getattr(torch, precision or "float32"), dict[str, Floats]()
     for gallery in {one.gallery.tobytes(): one.gallery for one in probe_sets}.values():
         sets = [one for one in probe_sets if np.array_equal(one.gallery, gallery)]
         probes = np.unique(np.concatenate([one.probes for one in sets]))

@@ -57,7 +57,7 @@ def engine_comment(escaped: str) -> Iterator[str]:
 def _character(character: str) -> str:
     if character in _SYMBOLS:
         return _SYMBOLS[character]
-    base, *marks = unicodedata.normalize("NFD", character)
-    if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
-        return f"{_ACCENTS[marks[0]]}{{{base}}}"
+    parts = unicodedata.normalize("NFD", character)
+    if parts[0].isascii() and parts[0].isalpha() and parts[1:] in _ACCENTS:
+        return f"{_ACCENTS[parts[1:]]}{{{parts[0]}}}"
     return character

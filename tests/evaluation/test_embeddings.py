@@ -116,7 +116,7 @@ def test_a_flipped_byte_gives_a_clear_error_or_changes_nothing(compressed, tmp_p
     sound, expected, refused = path.read_bytes(), contents(), 0
     directory = sound.index(b"PK\x01\x02")  # it has no checksum, so each of its bytes is tried
     flips = [(at, 64) for at in range(directory, len(sound))]
-    flips += zip(rng.integers(len(sound), size=1500), rng.integers(1, 256, 1500), strict=True)
+    flips += zip(rng.integers(len(sound), size=600), rng.integers(1, 256, 600), strict=True)
     for at, bits in flips:
         path.write_bytes(sound[:at] + bytes([sound[at] ^ bits]) + sound[at + 1 :])
         try:

@@ -211,7 +211,7 @@ def test_no_runs_probes_stay_in_memory(run, tmp_path):
     large = pa.concat_tables([report.per_probe] * 100)
     report.model_copy(update={"per_probe": large}).save(tmp_path / "a")
     before = pa.total_allocated_bytes()
-    comparison = compare([tmp_path / "a"] * 10, names=["a", "b", "c", "d", "e", "f", "g", "h", "i", "j"])
+    comparison = compare([tmp_path / "a"] * 10, names=range(10))
     assert len(comparison.entries) == 10 and pa.total_allocated_bytes() - before < large.nbytes / 10
 
 

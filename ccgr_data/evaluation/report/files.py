@@ -28,7 +28,7 @@ EMBEDDINGS = "embeddings.npz"
 SCORES = "scores.json"
 PROBES = "probes.parquet"
 #: The key in the metadata of PROBES that holds the rest of the report, so one file has it all.
-_REPORT_KEY = b"ccgr_report"
+_REPORT_KEY = "ccgr_report"
 #: The tables and plots that only some reports have.
 _OPTIONAL = ("walk_pairs", "view_pairs", "cmc")
 
@@ -165,7 +165,7 @@ def saved_fields(folder: Path) -> Iterator[dict[str, Any]]:
     try:
         with (folder / PROBES).open("rb") as file:
             table = pq.ParquetFile(file).read()
-        fields = json.loads((table.schema.metadata or {})[_REPORT_KEY])
+        fields = json.loads((table.schema.metadata or {})[_REPORT_KEY.encode()])
         yield fields | {"per_probe": table.replace_schema_metadata()}
     except (pa.ArrowException, OSError, KeyError, ValueError) as error:
         raise DataError(
