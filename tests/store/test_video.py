@@ -24,6 +24,8 @@ KINDS = {
     "mjpeg": {"codec": "mjpeg", "pixels": "yuvj420p"},
     "ffv1": {"codec": "ffv1", "pixels": "bgr0"},
     "uncompressed": {"codec": "rawvideo", "pixels": "bgr24"},
+    "uncompressed with alpha": {"codec": "rawvideo", "pixels": "bgra"},
+    "png with alpha": {"codec": "png", "pixels": "rgba"},
     "h264": {"codec": "libx264"},
     "h264 without B frames": {"codec": "libx264", "options": {"bf": "0"}},
 }

@@ -4,7 +4,7 @@ import io
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice, takewhile
 from typing import Any
@@ -106,9 +106,6 @@ def _as_arrays(decoded: Iterator[Any]) -> Iterator[list[Array]]:
 
     def convert(frame: Any) -> Array:
         [plane] = converter.reformat(frame, format="rgba", threads=1).planes
-        if plane.line_size < 0:  # uncompressed RGBA, stored bottom up, is not converted
-            flipped: Array = frame.to_ndarray()
-            return flipped
         return np.ndarray(
             (frame.height, frame.width, 4), np.uint8, plane, 0, (plane.line_size, 4, 1)
         )
@@ -118,7 +115,9 @@ def _as_arrays(decoded: Iterator[Any]) -> Iterator[list[Array]]:
         yield [convert(first), *map(convert, others)]
 
 
-def _picked_frames(member: Member, numbers: list[int], frames: int | None) -> Iterator[Any]:
+def _picked_frames(
+    member: Member, numbers: list[int], frames: int | None
+) -> Generator[Any, None, None]:
     """The frames with these sorted numbers, or as many of them as the video has."""
     done = 0
     with _opened(member) as stream:
