@@ -84,6 +84,8 @@ class DatasetTestSet:
 
         self._check_conditions()
         listed = listed_probes if probes is None else as_texts(probes)
+        #: A digest of the protocol, since two users may give one name to different ones.
+        self.rules = _digest(protocol.model_dump_json(), [] if protocol.probes else sorted(listed))
         self.probe_sets = list(self._probe_sets(listed))
         if not self.probe_sets:
             raise UsageError(
@@ -106,7 +108,7 @@ class DatasetTestSet:
             [name, *([self.keys[number] for number in side] for side in sides)]
             for name, *sides in self.probe_sets
         ]
-        return hashlib.sha256(repr((rules, sets)).encode()).hexdigest()[:16]
+        return _digest(rules, sets)
 
     def _in_test_set(self, subjects: NDArray[np.str_], listed: list[str]) -> NDArray[np.bool_]:
         if listed and not np.isin(subjects, listed).any():
@@ -260,6 +262,10 @@ def _cross_view_columns(
     hits = {f"rank{k}": ((ranks <= k) & compared).sum(1) for k in RANKS}
     shares = {name: 100 * found / np.where(count, count, np.nan) for name, found in hits.items()}
     return shares | {"weight": count / np.bincount(views)[views]}
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
 def _some(names: Iterable[str], most: int = 12) -> str:

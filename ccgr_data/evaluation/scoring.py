@@ -96,7 +96,7 @@ def evaluate(
             option = next(iter(filters), "one_probe" if one_probe else "a list of gallery keys")
             raise UsageError(f"The {chosen.name} protocol does not take {option}: that is CCGR's.")
         test_set = DatasetTestSet(texts, chosen, gallery, probes)
-        facts = {"protocol": chosen.name, "left_out": test_set.left_out}
+        facts = {"protocol": chosen.name, "rules": test_set.rules, "left_out": test_set.left_out}
     else:
         selection = Selection(keys=probes, **filters)
         test_set = CCGRTestSet(texts, chosen, gallery, one_probe, selection, people or {})

@@ -94,7 +94,7 @@ def compare(
 
     found = [_cross_dataset_table(entries, scored, about)] if datasets[1:] else []
     for own in scored.values():
-        found += _dataset_tables(own, about)
+        found += [*_dataset_tables(own, about), _other_figures_table(own, about)]
     found += [_breakdown(scored[CCGR], number, about) for number in numbers]
     found += [_validation_table(entries, about), _settings_table(entries, settings)]
     if unscored := [entry.name for entry in entries if not entry.runs[0].results]:
@@ -131,7 +131,7 @@ def _mean(values: Sequence[float], runs: str) -> Value:
 
 
 def _value(entry: Entry, figure: str, about: Mapping[str, str]) -> Value | None:
-    values = [report.headline[figure] for report in entry.reports]
+    values = [report.headline[figure] for report in entry.reports if figure in report.headline]
     return _mean(values, about[entry.name]) if values else None
 
 
@@ -171,7 +171,7 @@ def _dataset_tables(entries: Sequence[Entry], about: Mapping[str, str]) -> Itera
     """The headline figures on one dataset, their intervals, and the differences from the first."""
     first, protocol = entries[0], entries[0].reports[0].protocol
     is_ccgr, caveats = first.dataset == CCGR, _caveats(entries)
-    figures = [figure for figure in first.headline if is_ccgr or not figure.startswith("rank5 ")]
+    figures = [f for f in first.headline if " " not in f or f.startswith("rank1 ")]
     columns, where = list(map(label_of, figures)), "" if is_ccgr else f" on {protocol}"
 
     lines = [Line(_labels(e), [_value(e, figure, about) for figure in figures]) for e in entries]
@@ -202,6 +202,19 @@ def _dataset_tables(entries: Sequence[Entry], about: Mapping[str, str]) -> Itera
             notes.append(f"{entry.name} is compared on the {shared:,} probes that both rows have.")
     title = f"Difference from {first.name}{where}, with paired 95% intervals"
     yield ScoreTable(title, ["run"], columns, lines, notes)
+
+
+def _other_figures_table(entries: Sequence[Entry], about: Mapping[str, str]) -> ScoreTable:
+    """All but rank-1 of a dataset with probe sets, which would be too many columns in one row."""
+    pairs = [figure.split(" ", 1) for figure in entries[0].headline if " " in figure]
+    probe_sets = list(dict.fromkeys(probe_set for _, probe_set in pairs))
+    lines = [
+        Line([label_of(name), e.name], [_value(e, f"{name} {one}", about) for one in probe_sets])
+        for name in dict.fromkeys(name for name, _ in pairs if name != "rank1")
+        for e in entries
+    ]
+    title = f"Other figures on {entries[0].dataset}, in percent"
+    return ScoreTable(title, ["figure", "run"], probe_sets, lines, _caveats(entries))
 
 
 def _published_lines(paper: published.Results, figures: Sequence[str]) -> Iterator[Line]:

@@ -166,7 +166,8 @@ def _same_test_set(a: Result, b: Result) -> bool:
     # Each modality of a whole test set may lack a few sequences of its own.
     both_whole = not any(one.caveat or getattr(one, "filters", None) for one in (first, second))
     alike = a.subjects == b.subjects and a.tallies.keys() == b.tallies.keys()
-    return first.test_set == second.test_set or (both_whole and alike)
+    same_rules = getattr(first, "rules", None) == getattr(second, "rules", None)
+    return first.test_set == second.test_set or (both_whole and alike and same_rules)
 
 
 def _describe(result: Result) -> str:

@@ -185,10 +185,23 @@ def test_the_cross_dataset_table(run, ccgr, tmp_path):
     expected = evaluate(EMBEDDINGS, KEYS, lab).rank1["BG"]
     found = {labels[0]: values[3] and values[3].percent for labels, values in table.lines}
     assert found == {"a": expected, "b": expected, "c": None}
+    rank5 = evaluate(EMBEDDINGS, KEYS, lab).rank5
+    assert f"| rank-5 | b | {rank5['NM']:.1f} | {rank5['BG']:.1f} |" in compare(folders).text(
+        "markdown"
+    )
 
     (tmp_path / "a/run.json").write_text(json.dumps({"digest": "of-a", "scored_step": 20}))
     table = compare(folders).tables[0]
     assert not any(table.lines[0].values) and "a/lab are left out" in " ".join(table.notes)
+
+
+def test_two_protocols_of_one_name_are_not_compared(run):
+    first, second = (
+        Protocol(name="lab", gallery=g, probes={"all": "BG*"}, ignore=i)
+        for g, i in (("NM1", "NM2"), ("NM2", "NM1"))
+    )
+    with pytest.raises(UsageError, match="one test set"):
+        compare([run("a", protocol=first), run("b", protocol=second)])
 
 
 def test_different_probes_are_paired_where_they_are_shared(run, tmp_path):

@@ -264,6 +264,7 @@ class DatasetReport(Report):
     reid_map: BySet = None
     reid_minp: BySet = None
     by_view: Matrix = Field(repr=False, description="Cross-view rank-1 of [probe set][probe view].")
+    rules: str = Field(repr=False, description="A digest of the protocol and its listed probes.")
     skipped: int = Field(description="Probes that retrieval leaves out, for lack of a true match.")
     left_out: int = Field(description="Embedded subjects who are not in the test set.")
 
