@@ -1,122 +1,136 @@
-"""Training and embedding on one GPU, at the paper's sizes, beside an earlier release.
+"""Every CUDA test and GPU benchmark, and loading on many cores, in under ten minutes.
 
-    python -m benchmarks.gpu TREE [--release CHECKOUT] [--models NAME...] [--compile NAME...]
+    python -m benchmarks.gpu [PART...] [--out FOLDER] [--tree TREE] [--rehearse]
 
-TREE has silhouettes and poses, in the download's layout. Its files are linked into a store of
-Mini's shape, from which every model reads its batches as `ccgr train` does.
+It needs no data and no network. Each part runs in its own process and is stopped at its time
+limit. Each line is printed as it comes, and appended to FOLDER/results.txt. The exit status is 1
+if a part failed or ran out of time. A missed target is reported, but is not a failure.
 """
 
 import argparse
-import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-
-from benchmarks import plain_loop, stores
-from benchmarks.contender import HERE
-from benchmarks.harness import judge
-from ccgr_data.training.models import MODELS
-
-#: How many times as fast as release 0.1.0 a step should be, compiled where that is timed.
-STEP_TARGETS = {
-    "gaitbase": 104 / 92,
-    "deepgaitv2": 236 / 190,
-    "gaitgl": 149 / 110,
-    "gaitgraph": 95 / 30,
-}
-EMBEDDED = ("gaitbase", "deepgaitv2")
-
-Job = tuple[str, str, dict[str, object]]  # its kind, its run's name, and its options
+REPOSITORY = Path(__file__).parent.parent
+TARGET_MODELS = ["gaitbase", "deepgaitv2", "gaitgl"]
+OTHER_MODELS = ["gaitset", "gaitpart", "cstl", "geinet", "gaitgraph", "gaitgraph2"]
 
 
-def measure(
-    checkout: Path, tree: Path, folder: Path, jobs: list[Job]
-) -> Iterator[dict[str, float]]:
-    """Each job's result, from a process and a store of that checkout's own."""
-    root, environment = folder / "store", os.environ.copy()
-    environment["PYTHONPATH"] = os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])
-    options = {"cwd": checkout, "env": environment, "text": True}
-    ingest = [sys.executable, "-m", "ccgr_data", "ingest", tree, "--to", root]
-    subprocess.run(ingest, check=True, capture_output=True, **options)
-    listed = json.dumps([(kind, str(root), str(folder / run), given) for kind, run, given in jobs])
-    line = [sys.executable, HERE / "benchmarks/gpu_jobs.py", listed]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, **options) as process:
-        yield from map(json.loads, process.stdout)
+class Part(NamedTuple):
+    seconds: int  #: its time limit, to which the time that earlier parts left over is added
+    arguments: list[object]  #: of `python -m`
 
 
-def jobs_for(models: list[str], compiled: list[str], *, ours: bool) -> list[Job]:
-    jobs: list[Job] = [
-        ("steps", model, {"model": model, "readings": 4, "compiled": False}) for model in models
-    ]
-    # The release is slow enough to show its speed on a part of the test set.
-    embedding = {"subjects": "601-1000" if ours else "601-650", "check": ours}
-    jobs += [("embedding", model, embedding) for model in EMBEDDED if model in models]
-    return jobs + [
-        ("steps", f"{model} compiled", {"model": model, "readings": 10, "compiled": True})
-        for model in compiled
-    ]
+def parts(scratch: Path, tree: Path | None = None, *, rehearse: bool = False) -> dict[str, Part]:
+    """In the order in which they run. The first makes the data that the others read."""
+    job = ["benchmarks.gpu_jobs", *(["--rehearse"] if rehearse else []), scratch]
+    grid = ["--device", "cuda", "--cells", 1782, "--gpu-gb", 12]
+    # A test file whose own dependency is missing must not stop the others.
+    tests = ["pytest", "-m", "cuda", "-v", "--tb=short", "--continue-on-collection-errors"]
+    loading = ["benchmarks", scratch / "source", "many-cores"]
+    if rehearse:
+        grid = ["--device", "cpu", "--cells", 4]
+        tests += ["-qq", "tests/training/test_cuda.py"]
+        loading += ["--size", "small"]
+
+    def each(method: str, models: list[str]) -> list[object]:
+        return [*job, *(f"{method}:{model}" for model in models)]
+
+    return {
+        "data": Part(40, [*job, f"data:{tree.resolve()}" if tree else "data"]),
+        "steps": Part(60, each("steps", TARGET_MODELS)),
+        "embedding": Part(45, each("embedding", TARGET_MODELS[:2])),
+        "tests": Part(115, tests),
+        "grid": Part(110, ["benchmarks.evaluation", *grid]),
+        "many-cores": Part(95, loading),
+        "other-steps": Part(50, [*each("steps", OTHER_MODELS), "plain_loop", "biggergait"]),
+        # Last, since it takes whatever time is left. GaitBase gains least from compiling.
+        "compiled": Part(55, each("compiled", TARGET_MODELS[::-1])),
+    }
 
 
-def main() -> None:
+def run_part(arguments: list[object], seconds: float, write: Callable[[str], None]) -> str:
+    """Pass on each line of the part's output. Returns "done", "FAILED" or "OUT OF TIME"."""
+    path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
+    process = subprocess.Popen(
+        [sys.executable, "-m", *map(str, arguments)],
+        cwd=REPOSITORY,
+        env=os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,  # so that its workers can be stopped with it
+    )
+
+    def relay() -> None:
+        for line in process.stdout:
+            write(line.rstrip())
+
+    reader = threading.Thread(target=relay, daemon=True)
+    reader.start()
+    try:
+        return "FAILED" if process.wait(seconds) else "done"
+    except subprocess.TimeoutExpired:
+        return "OUT OF TIME"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        reader.join(2)
+
+
+def run_parts(chosen: dict[str, Part], results: Path, patience: float = 1) -> bool:
+    """Whether all parts finished. `patience` multiplies the time limits."""
+    outcomes, deadline = {}, time.monotonic()
+    with results.open("a", encoding="utf-8", buffering=1) as file:
+
+        def write(line: str) -> None:
+            print(line, file=file)
+            print(line, flush=True)
+
+        for name, part in chosen.items():
+            start, deadline = time.monotonic(), deadline + patience * part.seconds
+            write(f"\n== {name}, within {deadline - start:.0f} s")
+            outcomes[name] = run_part(part.arguments, deadline - start, write)
+            write(f"{name}: {outcomes[name]} after {time.monotonic() - start:.0f} s")
+        write("\n" + ", ".join(f"{name}: {outcome}" for name, outcome in outcomes.items()))
+    return set(outcomes.values()) == {"done"}
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tree", type=Path)
-    parser.add_argument("--release", type=Path, help="A checkout to time beside this one.")
-    parser.add_argument(
-        "--models", nargs="*", default=list(MODELS), help="Timed without compiling."
-    )
-    parser.add_argument("--compile", nargs="*", default=list(MODELS), help="Timed compiled too.")
+    names = list(parts(Path()))
+    parser.add_argument("parts", nargs="*", help=f"Default: all of {', '.join(names)}.")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu"), help="For results.txt.")
+    parser.add_argument("--tree", type=Path, help="Silhouettes and poses. Default: synthetic.")
+    parser.add_argument("--rehearse", action="store_true", help="Tiny sizes, on the CPU.")
+    parser.add_argument("--patience", type=float, default=1, help="Multiplies the time limits.")
     given = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    if unknown := set(given.parts) - set(names):
+        parser.error(f"no part {min(unknown)!r}; choose from {', '.join(names)}")
+    if given.rehearse:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        import torch
 
-    sides = {"ours": (HERE, jobs_for(given.models, given.compile, ours=True))}
-    if given.release:
-        compared = [model for model in STEP_TARGETS if model in {*given.models, *given.compile}]
-        sides["release"] = (given.release.resolve(), jobs_for(compared, [], ours=False))
-    results = {}
-    with tempfile.TemporaryDirectory() as name:
-        tree = stores.link_tree(given.tree, stores.mini_codes(970), Path(name) / "tree")
-        for side, (checkout, jobs) in sides.items():
-            found = measure(checkout, tree, Path(name) / side, jobs)
-            for (kind, run, _), result in zip(jobs, found, strict=True):
-                results[side, kind, run] = result
-                print(f"    {side}, {run}: {describe(result)}", flush=True)
-        if "gaitbase" in given.models:
-            plain = plain_loop.seconds_a_step(tree, 571)
-            print(f"    plain loop, gaitbase: {plain * 1e3:.1f} ms a step")
-    judge_all(results)
-
-
-def describe(result: dict[str, float]) -> str:
-    if "speed" in result:
-        return f"embeds {result['speed']:,.0f} frames a second, over {result['frames']:,} frames"
-    return (
-        f"{result['seconds'] * 1e3:.1f} ms a step, {result['wait']:.2%} waiting for data, "
-        f"{result['start']:.0f} s to start"
-    )
-
-
-def judge_all(results: dict[tuple[str, str, str], dict[str, float]]) -> None:
-    for (side, kind, run), result in results.items():
-        release = results.get(("release", kind, run.split()[0]))
-        if side == "ours" and kind == "embedding":
-            judge(f"{run}, largest error of an embedding x 1000", result["error"] * 1e3, at_most=2)
-            if release:
-                judge(
-                    f"{run}, embedding / release", result["speed"] / release["speed"], at_least=2.5
-                )
-        elif side == "ours":
-            judge(f"{run}, % waiting for data", 100 * result["wait"], at_most=1)
-            if release and (side, kind, f"{run} compiled") not in results:
-                target = round(STEP_TARGETS[run.split()[0]], 2)
-                judge(f"{run} / release", release["seconds"] / result["seconds"], at_least=target)
+        if not torch.cuda.is_available():
+            parser.error("there is no GPU; --rehearse runs every part at a tiny size on the CPU")
+    given.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        every = parts(Path(scratch), given.tree, rehearse=given.rehearse)
+        chosen = {name: every[name] for name in names if name in ("data", *(given.parts or names))}
+        return 0 if run_parts(chosen, given.out / "results.txt", given.patience) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

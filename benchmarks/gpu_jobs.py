@@ -1,57 +1,165 @@
-"""What `benchmarks.gpu` times. It uses only the public interface, so any release can run it."""
+"""The parts of `benchmarks.gpu` that time training and embedding, at the paper's sizes."""
 
-import json
+import argparse
+import math
+import pickle
 import statistics
-import sys
+import tempfile
 import time
+import traceback
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import torch
 
-from ccgr_data import CCGR
+from benchmarks import plain_loop, stores
+from benchmarks.harness import judge, seconds
+from ccgr_data import CCGR, synthetic
+from ccgr_data.catalog.keys import CELLS
 from ccgr_data.evaluation import load_embeddings
-from ccgr_data.training import Recipe, Settings, embed, read_log, train
+from ccgr_data.ingest import ingest
+from ccgr_data.training import Recipe, Settings, Trainer, embed_model, read_log, train
+from ccgr_data.training.models import MODELS
 
-READING = 10  # steps
-
-
-def steps(root: str, run: Path, model: str, readings: int, compiled: bool, **changes: Any) -> dict:
-    """The median reading of the run's own log, which leaves out those that compile a new shape."""
-    recipe = Recipe.paper(model, mini=False, steps=READING * readings, **changes)
-    settings = Settings(log_every=READING, score=False, compile=compiled)
-    train(recipe, run, root, settings=settings)
-    lines = read_log(run)
-    seconds = [recipe.batch[0] * recipe.batch[1] / line["sequences_per_second"] for line in lines]
-    usual = statistics.median(seconds[1:])
-    return {
-        "seconds": usual,
-        "wait": statistics.median(line["data_wait"] for line in lines[1:]),
-        "start": READING * (sum(seconds) - readings * usual),
-    }
+CLASSES = 571
+STEP_TARGETS = {"gaitbase": 92, "deepgaitv2": 190, "gaitgl": 110}  # milliseconds, on an H100
+EMBEDDING_TARGETS = {"gaitbase": 130_000}  # frames a second
+_TINY = {"width": 1 / 16, "batch": (2, 2), "frames": 3}
 
 
-def embedding(root: str, run: Path, subjects: str, check: bool) -> dict:
-    """A whole call of `embed`, after a small one that starts CUDA."""
-    few, out = {"subjects": "601-604"}, run / "timed.npz"
-    embed(run, run / "few.npz", filters=few)
-    start = time.perf_counter()
-    embed(run, out, filters={"subjects": subjects})
-    taken = time.perf_counter() - start
-    frames = CCGR(root, split="test", subjects=subjects).table["silhouette_length"].to_numpy().sum()
-    result = {"frames": int(frames), "speed": frames / taken}
-    if check:
-        import torch
+class Jobs:
+    def __init__(self, scratch: Path, rehearse: bool) -> None:
+        self.scratch, self.root, self.rehearse = scratch, scratch / "store", rehearse
+        self.device = "cpu" if rehearse else "cuda"
+        self.changes = _TINY if rehearse else {}
 
+    def data(self, tree: str | None = None) -> None:
+        """A store with all of CCGR's subjects, whose sequences are links to a small tree's."""
+        if self.rehearse:
+            print("    This is a rehearsal at tiny sizes. Its figures and verdicts mean nothing.")
+        machine = "the CPU" if self.rehearse else torch.cuda.get_device_name()
+        print(f"    {machine}, torch {torch.__version__}, {tree or 'synthetic walkers'}")
+        source = self.scratch / "source"
+        if tree:
+            source.symlink_to(tree)
+        else:
+            _write_walkers(source, (4, 8) if self.rehearse else (60, 160))
+        codes = np.reshape(stores.mini_codes(20 if self.rehearse else 970), (-1, 49))
+        trained, tested = (2, 1) if self.rehearse else (6, 20)  # sequences of a subject
+        kept = [
+            code for row in codes for code in row[: trained if row[0] // CELLS <= 600 else tested]
+        ]
+        linked = stores.link_tree(source, kept, self.scratch / "tree")
+        if not tree:
+            (linked / "SYNTHETIC.txt").touch()
+        ingest([linked], self.root)
+
+    def steps(self, model: str, compiled: bool = False) -> None:
+        """The median over a run's own log, without its first line. Loading is included."""
+        interval, lines = (1, 2) if self.rehearse else (8, 4)
+        uneven = {"frames": (3, 4)} if self.rehearse and model == "gaitbase" else {}
+        recipe = Recipe.paper(model, mini=False, steps=interval * lines, **self.changes | uneven)
+        settings = Settings(device=self.device, log_every=interval, score=False, compile=compiled)
+        name = f"{model}, compiled" if compiled else model
+        # Clips of unequal length give many shapes, and cuDNN plans each once. A long run soon knows
+        # them all. So does a second short run, since its batches are those of the first.
+        for state in ["new shapes", "known shapes"] if len(set(recipe.frames)) > 1 else ["steady"]:
+            with tempfile.TemporaryDirectory() as run:
+                start = time.perf_counter()
+                train(recipe, run, self.root, settings=settings)
+                log = read_log(run)[1:]
+            speed = statistics.median(line["sequences_per_second"] for line in log)
+            step = 1e3 * math.prod(recipe.batch) / speed
+            print(f"    {name}, {state}: {step:.1f} ms a step, {time.perf_counter() - start:.0f} s")
+        wait = 100 * statistics.median(line["data_wait"] for line in log)
+        print(f"    {name}: {wait:.2f}% of the time waiting for data")
+        if model in STEP_TARGETS:
+            judge(f"{name}, ms a step", step, at_most=STEP_TARGETS[model])
+            judge(f"{name}, % waiting for data", wait, at_most=1)
+
+    def compiled(self, model: str) -> None:
+        # A rehearsal traces the model, but generates no code: that takes minutes on a CPU.
+        with torch.compiler.set_stance(force_backend="eager" if self.rehearse else None):
+            self.steps(model, compiled=True)
+
+    def embedding(self, name: str) -> None:
+        """A whole call, from the store to the file, after a small one that starts CUDA."""
+        model = MODELS[name](CLASSES, self.changes.get("width", 1.0)).to(self.device)
+        whole = CCGR(self.root, split="test")
+        few = CCGR(self.root, split="test", subjects=whole.subjects[:4])
+        with torch.no_grad():  # an untrained network needs statistics, or float16 overflows
+            for batch in CCGR(self.root, frames=4, crop=True).batches(8, dtype=torch.float32):
+                model(batch["silhouette"].to(self.device))
+                if model.stem[1].num_batches_tracked == (1 if self.rehearse else 40):
+                    break
+        exact, timed = self.scratch / "exact.npz", self.scratch / "timed.npz"
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            embed(run, run / "few.npz", filters=few, settings=Settings(precision="float32"))
-        exact = load_embeddings(run / "few.npz").embeddings
-        errors = load_embeddings(out).embeddings[: len(exact)] - exact
-        result["error"] = float(np.sqrt((errors**2).sum((1, 2)) / (exact**2).sum((1, 2))).max())
-    return result
+            embed_model(model, few, exact, device=self.device, precision="float32")
+        taken = seconds(lambda: embed_model(model, whole, timed, device=self.device))
+        frames = int(whole.table["silhouette_length"].to_numpy().sum())
+        print(f"    {name}: {frames / taken:,.0f} frames a second, over {frames:,} frames")
+        if name in EMBEDDING_TARGETS:
+            judge(f"{name}, frames a second", frames / taken, at_least=EMBEDDING_TARGETS[name])
+        expected = load_embeddings(exact).embeddings
+        errors = load_embeddings(timed).embeddings[: len(expected)] - expected
+        worst = np.sqrt((errors**2).sum((1, 2)) / (expected**2).sum((1, 2))).max()
+        judge(f"{name}, largest relative error against float32, x 1000", worst * 1e3, at_most=2)
+
+    def plain_loop(self) -> None:
+        step = plain_loop.seconds_a_step(self.scratch / "tree", CLASSES, tiny=self.rehearse)
+        print(f"    gaitbase in a plain loop on pickles: {step * 1e3:.1f} ms a step")
+
+    def biggergait(self) -> None:
+        """On one random batch, with a backbone of DINOv2-small's shape and random weights."""
+        if not find_spec("transformers"):
+            print("not run biggergait, which needs transformers")
+            return
+        from transformers import Dinov2Config, Dinov2Model
+
+        if not self.rehearse:
+            torch.cuda.reset_peak_memory_stats()
+        size, folder = 12 if self.rehearse else 384, self.scratch / "backbone"
+        config = Dinov2Config(hidden_size=size, num_attention_heads=6, image_size=518)
+        Dinov2Model(config).save_pretrained(folder)
+        arguments = {"backbone": str(folder), "patch_rows": 4 if self.rehearse else 32}
+        recipe = Recipe.paper("biggergait", mini=False, model_args=arguments, **self.changes)
+        trainer, count = Trainer(recipe, CLASSES, self.device), math.prod(recipe.batch)
+        clips = torch.rand(count, recipe.frames[1], 3, *recipe.rgb_size, device=self.device)
+        batch = {"rgb": clips, "label": torch.arange(count) // recipe.batch[1]}
+        times = [seconds(lambda: float(trainer.step(batch)["loss"])) for _ in range(4)]
+        memory = 0 if self.rehearse else torch.cuda.max_memory_allocated() / 1e9
+        print(f"    biggergait, no loading: {min(times) * 1e3:.1f} ms a step, {memory:.1f} GB")
+
+
+def _write_walkers(folder: Path, lengths: tuple[int, int]) -> None:
+    """One synthetic walker's silhouettes and poses, looped to lengths in this range."""
+    synthetic.write_tree(folder, subjects=[1], rgb_views=[])
+    random = np.random.default_rng(0)
+    for view in sorted(folder.glob("*/*/*")):
+        length = random.integers(*lengths)
+        next(view.glob("*par*")).unlink()
+        for path in view.iterdir():
+            frames = pickle.loads(path.read_bytes())
+            path.write_bytes(pickle.dumps(frames[np.arange(length) % len(frames)]))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("jobs", nargs="+", help="A method of Jobs, as NAME or NAME:ARGUMENT.")
+    parser.add_argument("--rehearse", action="store_true")
+    given, status = parser.parse_args(), 0
+    jobs = Jobs(given.scratch, given.rehearse)
+    for job in given.jobs:
+        name, *argument = job.split(":", 1)
+        try:
+            getattr(jobs, name)(*argument)
+        except Exception:  # GPU time is scarce, so the other jobs still run
+            traceback.print_exc()
+            status = 1
+    return status
 
 
 if __name__ == "__main__":
-    for name, root, run, options in json.loads(sys.argv[1]):
-        job = {"steps": steps, "embedding": embedding}[name]
-        print(json.dumps(job(root, Path(run), **options)), flush=True)
+    raise SystemExit(main())

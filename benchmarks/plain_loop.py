@@ -16,14 +16,16 @@ from ccgr_data.training.models import GaitBase
 from ccgr_data.training.models.layers import strip_pool
 
 
-def plain_loop(batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> Iterator[None]:
-    """The same layers as people usually train them. Yields after each step."""
-    model = GaitBase(classes).to("cuda", memory_format=torch.contiguous_format)
+def plain_loop(
+    batches: Iterable[tuple[Tensor, Tensor]], classes: int, device: str, width: float
+) -> Iterator[None]:
+    """Yields after each step."""
+    model = GaitBase(classes, width).to(device, memory_format=torch.contiguous_format)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
-    scaler = torch.GradScaler()
+    scaler = torch.GradScaler(enabled=device == "cuda")
     for batch in batches:
-        clips, labels = (tensor.cuda(non_blocking=True) for tensor in batch)
-        with torch.autocast("cuda", torch.float16):
+        clips, labels = (tensor.to(device, non_blocking=True) for tensor in batch)
+        with torch.autocast(device, torch.float16, enabled=device == "cuda"):
             maps = model.stem(clips.flatten(0, 1)[:, None]).relu_()
             for block in model.blocks:
                 maps = block(maps, None)
@@ -43,14 +45,23 @@ def plain_loop(batches: Iterable[tuple[Tensor, Tensor]], classes: int) -> Iterat
         yield
 
 
-def seconds_a_step(tree: Path, classes: int, steps: int = 15) -> float:
-    """With 8 workers, pinned memory and cuDNN's search for the fastest kernels."""
-    loop = plain_loop(pickle_loader(tree, workers=8, pin_memory=True), classes)
+def seconds_a_step(tree: Path, classes: int, *, tiny: bool = False) -> float:
+    """With 8 workers, pinned memory and cuDNN's search for the fastest kernels.
+
+    `tiny` only checks, on the CPU, that the loop runs.
+    """
+    if tiny:
+        batches = ((clips[::8, :2], labels[::8]) for clips, labels in pickle_loader(tree))
+        loop, steps = plain_loop(batches, classes, "cpu", 1 / 16), 1
+    else:
+        batches = pickle_loader(tree, workers=8, pin_memory=True)
+        loop, steps = plain_loop(batches, classes, "cuda", 1.0), 12
     times = []
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for _ in range(3):
             start = time.perf_counter()
             list(islice(loop, steps))
-            torch.cuda.synchronize()
+            if not tiny:
+                torch.cuda.synchronize()
             times.append((time.perf_counter() - start) / steps)
     return statistics.mean(times[1:])
