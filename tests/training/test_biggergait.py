@@ -164,14 +164,16 @@ torch.distributed.init_process_group("gloo")
 trainer = Trainer(recipe(sys.argv[1]).for_store(mini=True), 3, "cpu")
 rank = torch.distributed.get_rank()
 for step in range(3):
+    before = trainer.model.mask.down_sampling.weight.clone()
     trainer.step({"rgb": random_clips(seed=2 * step + rank), "label": torch.tensor([rank, rank])})
+    assert torch.equal(before, trainer.model.mask.down_sampling.weight) == (step == 2)
 torch.save(tensors(trainer.model), f"{sys.argv[2]}/{rank}.pt")
 trainer.close()
 torch.distributed.destroy_process_group()
 """
 
 
-def test_ranks_learn_one_mask(backbone, tmp_path):
+def test_ranks_learn_one_mask_and_then_leave_it(backbone, tmp_path):
     processes.ranks(2, "-c", RANK, backbone, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert first["mask.down_sampling.weight"].any()

@@ -127,10 +127,11 @@ class _MaskBranch(nn.Module):
         picture = lit.any((1, 3))[:, :, None] & lit.any((1, 2))[:, None]
         near_outside = functional.max_pool2d(functional.pad(~picture, [1] * 4, value=1) * 1.0, 3, 1)
         errors, person = (self.up_sampling(shares) - tokens).square().mean(-1), shares[..., 1]
+        # With more weight on the padding, the mask grows to cover the whole picture.
         return (
             _mean_over(picture, errors)
             + 0.02 * _mean_over(picture * near_outside, person)
-            + 0.002 * _mean_over(~picture, person)  # more, and the whole picture becomes the person
+            + 0.002 * _mean_over(~picture, person)
         )
 
     def _read_file(self) -> None:
@@ -272,9 +273,9 @@ class BiggerGait(GaitModel):
         # In training, BatchNorm and the mask branch need the whole batch at once.
         chunks = [frames] if self.training else frames.split(_TEST_CHUNK)
         projected, mask_losses = zip(*map(self._project, chunks), strict=True)
-        groups_a_head = len(self.projections) // len(self.heads)
+        groups_per_head = len(self.projections) // len(self.heads)
         outputs = [
-            self.heads[group // groups_a_head](torch.cat(maps), timeline)
+            self.heads[group // groups_per_head](torch.cat(maps), timeline)
             for group, maps in enumerate(zip(*projected, strict=True))
         ]
         embeddings, logits = (torch.cat(parts, 2) for parts in zip(*outputs, strict=True))
