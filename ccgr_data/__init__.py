@@ -12,7 +12,8 @@ from ccgr_data.errors import CCGRError, DataError, UsageError
 if TYPE_CHECKING:
     from ccgr_data import catalog
     from ccgr_data.evaluation import evaluate
-    from ccgr_data.loading import CCGR, Frames, collate, transforms
+    from ccgr_data.loading import CCGR, Frames, transforms
+    from ccgr_data.loading.collate import collate
 
 __all__ = [
     "CCGR",

@@ -24,6 +24,7 @@ from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
 from ccgr_data.training import Recipe, Settings
 from tests import processes, trees
+from tests.downloads import skip_without_dinov2
 
 PAGES = [processes.REPOSITORY / "README.md", *sorted(processes.REPOSITORY.glob("docs/*.md"))]
 # The paper's recipes take days. Later options win over earlier ones.
@@ -67,6 +68,8 @@ def files(tmp_path_factory, s3_server):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples(page, files, s3_server, ccgr, tmp_path, monkeypatch):
+    if page.name == "biggergait.md":
+        skip_without_dinov2()
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
     monkeypatch.setenv("CCGR_ROOT", "store")
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server)
@@ -120,7 +123,7 @@ def test_links(page):
 
 @pytest.mark.parametrize(
     "module",
-    ["", "catalog", "evaluation", "ingest", "studies", "training", "training.models"],
+    ["", "catalog", "evaluation", "ingest", "interop", "studies", "training", "training.models"],
 )
 def test_the_reference_has_every_public_name(module):
     text = (processes.REPOSITORY / "docs/reference.md").read_text("utf-8")

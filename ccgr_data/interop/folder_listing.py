@@ -17,7 +17,7 @@ from ccgr_data.interop.walk_files import (
     is_picture,
 )
 from ccgr_data.modalities import Modality
-from ccgr_data.store.partition_file import read_lists
+from ccgr_data.store.partition import read_lists
 
 #: The most files under one folder: 180,000 walks with a picture for each of 110 frames.
 MAX_FILES = 20_000_000

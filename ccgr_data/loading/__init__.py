@@ -4,6 +4,7 @@ from ccgr_data.loading import transforms
 from ccgr_data.loading.clips import Frames
 from ccgr_data.loading.collate import Batch, Sample, collate
 from ccgr_data.loading.dataset import CCGR
+from ccgr_data.loading.delivery import scale_images
 from ccgr_data.loading.indexed import Indexed
 from ccgr_data.loading.streams import (
     Batches,
@@ -25,5 +26,6 @@ __all__ = [
     "SampledBatches",
     "Sampler",
     "collate",
+    "scale_images",
     "transforms",
 ]

@@ -229,9 +229,7 @@ class Subset:
         """The shapes of a modality's frames as they are loaded, the commonest first."""
         modality = self.modalities[name]
         if name in self.measured:
-            groups = {
-                COMPANIONS[name].measure(np.zeros((1, 3, 1, 1), np.uint8)).shape[1:]: self.codes
-            }
+            groups = {COMPANIONS[name].frame_shape: self.codes}
         elif rgb_size and modality.may_be_video:
             groups = {(3, *rgb_size): self.codes}
         else:

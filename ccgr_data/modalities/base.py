@@ -74,9 +74,6 @@ class Companion(Modality):
     describes: str
     frame_shape: Shape
 
-    def measure(self, clip: Array) -> Array:  # until loading/rows.py reads frame_shape  MOVED
-        return np.empty((len(clip), *self.frame_shape))
-
 
 def without_loss(array: Array, dtype: type[np.generic]) -> Array:
     """The array cast to `dtype` if no value changes, and otherwise unchanged."""

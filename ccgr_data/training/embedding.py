@@ -121,8 +121,7 @@ def embed_model(
         **source.provenance,
     )
     with working_on(device or _gpu_of(model)) as chosen:
-        asked = Settings(precision=precision).precision
-        precision = embedding_precision(model, chosen, asked, run and run.precision)
+        precision = embedding_precision(model, chosen, precision, run)
         synthetic = bool(run and run.synthetic)
         return _write(model, source, path, chosen, precision, provenance, synthetic=synthetic)
 
@@ -149,13 +148,12 @@ def embed_sequence(
     frames = prepare_walk(masks, **preparation(recipe, run))
     sample = {"key": "the walk", recipe.modality: frames}
     chosen = compute_device(device or _gpu_of(model) or "cpu")
-    asked = Settings(precision=precision).precision
     [(_, rows)] = embed_samples(
         model,
         [transform(sample) if transform else sample],
         {recipe.modality: MODALITIES[recipe.modality]},
         chosen,
-        embedding_precision(model, chosen, asked, run and run.precision),
+        embedding_precision(model, chosen, precision, run),
     )
     return torch.from_numpy(rows[0])
 
@@ -175,16 +173,14 @@ def write_trained(
     provenance = Provenance(
         model=trained.recipe.model,
         step=trained.step,
-        digest=run and run.digest,
+        digest=run.digest if run else None,
         run=str(user_path(location).resolve()),
         trained_on=seen if is_known else None,
         training_data=run.describe_data() if run else "",
         recipe=run.settings() if run else {},
         **source.provenance,
     )
-    precision = embedding_precision(
-        trained.model, device, settings.precision, run and run.precision
-    )
+    precision = embedding_precision(trained.model, device, settings.precision, run)
     synthetic = bool(run and run.synthetic)
     return _write(trained.model, source, out, device, precision, provenance, synthetic=synthetic)
 
@@ -216,7 +212,7 @@ def _write(
             blocks = list(blocks)
             count = sum(len(keys) for keys, _ in blocks)
         if is_rank0:
-            options = source.options | {"synthetic": source.synthetic or synthetic}
+            options: dict[str, Any] = source.options | {"synthetic": source.synthetic or synthetic}
             with saving(out):
                 write_embeddings(out, blocks, count, **options, provenance=provenance)
     return gather(count)[0]  # no rank returns before the file is there

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ccgr_data import collate, transforms
+from ccgr_data.catalog.names import choose
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import Sample
 from ccgr_data.training.inputs import (
@@ -23,6 +24,7 @@ from ccgr_data.training.inputs import (
     prepared,
 )
 from ccgr_data.training.models.declaration import declaration_of, method_of
+from ccgr_data.training.run.record import Run
 from ccgr_data.training.seeding import seeded
 from ccgr_data.training.settings import PRECISIONS
 
@@ -48,7 +50,7 @@ class _Sequence(NamedTuple):
 
 
 def embedding_precision(
-    model: nn.Module, device: torch.device, asked: str | None, trained_in: str | None
+    model: nn.Module, device: torch.device, asked: str | None, run: Run | None
 ) -> str:
     """The precision asked for, or else the one that the model trained in, or else float32.
 
@@ -57,7 +59,7 @@ def embedding_precision(
     declared = declaration_of(model)
     if declared.fold_norms and not asked:
         return "float16" if device.type == "cuda" and declared.half_precision else "float32"
-    return asked or trained_in or "float32"
+    return choose("precision", asked or (run and run.precision) or "float32", PRECISIONS)
 
 
 def embed_samples(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ccgr_data import transforms
 from ccgr_data._runtime.devices import upload
 from ccgr_data.errors import UsageError
-from ccgr_data.loading.delivery import scale_images
+from ccgr_data.loading import scale_images
 from ccgr_data.modalities import Modality
 from ccgr_data.modalities.derived import Derived
 from ccgr_data.training.augment import POSE, Draws, augment_clips

@@ -47,7 +47,7 @@ def source_of(ds: Any, model: nn.Module, settings: Settings) -> Source:
         modalities = {str(ds.modality): MODALITIES[str(ds.modality)]}
         return Source(own, len(ds), modalities, metric, where, may_skip=ds.skip_bad)
 
-    first = ds[0] if isinstance(ds, Sized) and hasattr(ds, "__getitem__") and len(ds) else None
+    first: Any = ds[0] if isinstance(ds, Sized) and hasattr(ds, "__getitem__") and len(ds) else None
     names = [name for name in MODALITIES if isinstance(first, Mapping) and name in first]
     if not (names and "key" in first):
         raise UsageError(

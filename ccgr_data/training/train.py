@@ -113,6 +113,7 @@ class _Training:
     settings: Settings
     sampler: Sampler | None
     initial: CheckpointFile | None = None
+    origin: str = ""  #: where the first weights came from, as a sentence
 
     def fit(self, callbacks: Sequence[Callback]) -> None:
         """Step, log, validate and save, until the last step or a signal."""
@@ -120,8 +121,7 @@ class _Training:
         with ExitStack() as stack:
             trainer = stack.enter_context(closing(self._trainer(compiled=settings.compile)))
             first = trainer.steps_done + 1
-            job = this_job(first, self.device, trainer.precision, self._storage_options)
-            self.run = run = self.run.model_copy(update={"jobs": (*self.run.jobs, job)})
+            self.run = run = self._with_job(trainer)
             self._announce(trainer)
 
             request = stack.enter_context(StopRequest())
@@ -176,7 +176,7 @@ class _Training:
             batches = self._batches(trainer)
             for _ in range(self.run.recipe.accumulate):
                 trainer.step(next(batches))
-            saved = rehearse_saving(Checkpoint(self.run, trainer.state_dict()))
+            saved = rehearse_saving(Checkpoint(self._with_job(trainer), trainer.state_dict()))
             trainer.load_state_dict(saved.state)
         model = saved.build("The checkpoint")
         ds = self.plan.validation_set if test_set is None else test_set
@@ -184,9 +184,7 @@ class _Training:
             return
         by_length = ds.table.sort_by(f"{self.run.recipe.modalities[0]}_length")["key"]
         samples = [ds[by_length[row].as_py()] for row in (0, len(by_length) - 1)]
-        precision = embedding_precision(
-            model, self.device, self.settings.precision, trainer.precision
-        )
+        precision = embedding_precision(model, self.device, self.settings.precision, saved.run)
         blocks = embed_samples(model, samples, ds.modalities, self.device, precision)
         try:
             rows = np.concatenate([block for _, block in blocks] * 2)
@@ -210,6 +208,12 @@ class _Training:
     def _storage_options(self) -> Mapping[str, Any]:
         return self.settings.loader.get("storage_options") or {}
 
+    def _with_job(self, trainer: Trainer) -> Run:
+        job = this_job(
+            trainer.steps_done + 1, self.device, trainer.precision, self._storage_options
+        )
+        return self.run.model_copy(update={"jobs": (*self.run.jobs, job)})
+
     def _trainer(self, *, compiled: bool = False) -> Trainer:
         if compiled:
             torch.compiler.reset()  # an earlier run's shapes would count against torch's limit
@@ -217,8 +221,9 @@ class _Training:
         trainer = Trainer(self.run.recipe, ds, self.device, precision=precision, compiled=compiled)
         if self.plan.latest:
             trainer.load_state_dict(self.plan.latest.state)
+            self.origin = f"Resuming after step {trainer.steps_done:,}."
         elif self.initial:
-            self.initial.copy_into(trainer.model, self.run)
+            self.origin = self.initial.copy_into(trainer.model, self.run)
         return trainer
 
     def _batches(self, trainer: Trainer) -> Iterator[Batch]:
@@ -230,9 +235,7 @@ class _Training:
     def _validate(self, checkpoint: Checkpoint) -> dict[str, float]:
         """On a copy, built as the scored model will be, so that training is left undisturbed."""
         model, ds = checkpoint.build("The checkpoint"), self.plan.validation_set
-        precision = embedding_precision(
-            model, self.device, self.settings.precision, self.run.precision
-        )
+        precision = embedding_precision(model, self.device, self.settings.precision, self.run)
         return validation.validate(model, ds, self.device, precision, self.settings.threads)  # type: ignore[arg-type]
 
     def _save(
@@ -250,13 +253,7 @@ class _Training:
         lines = [
             f"Training {recipe.model} for {recipe.steps:,} steps with {run.describe_data()}, {how}."
         ]
-        if self.plan.latest:
-            lines.append(f"Resuming after step {trainer.steps_done:,}.")
-        elif self.initial:
-            lines.append(
-                f"Starting from the weights of {self.initial.path}. A classifier for other "
-                "subjects is left out."
-            )
+        lines += [self.origin] if self.origin else []
         if resampled := self.plan.training_set.resampled:
             lines.append(
                 f"In {resampled:,} sequences the modalities differ in length, so the longer ones "

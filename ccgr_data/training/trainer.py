@@ -132,7 +132,8 @@ class Trainer:
         )
         clips = views if len(clips) > 1 else dict.fromkeys(clips, views)
         copies = len(next(iter(clips.values()))) // count
-        return clips, *_map_tensors(lambda tensor: torch.cat([tensor] * copies), (lengths, others))
+        lengths, others = _map_tensors(lambda own: torch.cat([own] * copies), (lengths, others))
+        return clips, lengths, others
 
     def _compute_losses(
         self, output: Output, clips: ByModality, lengths: ByModality, batch: dict[str, Any]

@@ -107,7 +107,7 @@ def class_axes(recipe: Recipe, classes: int, model: Model | None = None) -> dict
 
 def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     """A lazy layer knows only its number of outputs, which is its weights' first axis."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for key, weight in model.state_dict().items():
         if is_lazy(weight):
             layer = model.get_submodule(key.rpartition(".")[0])

@@ -39,10 +39,7 @@ def backbone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def real_backbone():
-    try:
-        transformers.AutoModel.from_pretrained("facebook/dinov2-small")
-    except OSError as error:
-        pytest.skip(f"facebook/dinov2-small cannot be downloaded: {error}")
+    skip_without_dinov2()
 
 
 def small(backbone, **arguments):

@@ -127,8 +127,11 @@ class CheckpointFile(NamedTuple):
         digest = hashlib.sha256(self.path.read_bytes()).hexdigest()[:16]
         return Start(path=str(user_path(location).resolve()), step=step, seen=seen, digest=digest)
 
-    def copy_into(self, model: nn.Module, run: Run) -> None:
-        """Give a new run's model these weights. Its classifier too, for the same subjects."""
+    def copy_into(self, model: nn.Module, run: Run) -> str:
+        """Give a new run's model these weights, and return a sentence that says what it got.
+
+        The classifier is copied only if it is for the same subjects.
+        """
         axes = class_axes(run.recipe, len(run.subjects))
         if opengait.is_opengait(self.contents):
             theirs = self.trained(type(model), run.recipe.model_args)
@@ -140,6 +143,8 @@ class CheckpointFile(NamedTuple):
             earlier, state = self.checkpoint()
             same = (earlier.subjects, earlier.synthetic) == (run.subjects, run.synthetic)
         load_weights(model, state, self.path, keep=() if same else axes)
+        classifier = " and a new classifier, since the subjects differ" if axes and not same else ""
+        return f"Starting with the weights of {self.path}{classifier}."
 
 
 def load_checkpoint(location: AnyPath) -> Checkpoint:

@@ -83,9 +83,11 @@ def plan_run(
     trained, validated = _sequences(run, selection, earlier)
     arguments = {name: value for name, value in settings.loader.items() if name not in FILTERS}
     training_set = training_data(run.recipe, root, **arguments, split="all", keys=trained.keys())
-    validation_set = validated and whole_sequences(
-        run.recipe, root, settings, split="all", keys=validated.keys()
-    )
+    validation_set = None
+    if validated:
+        validation_set = whole_sequences(
+            run.recipe, root, settings, split="all", keys=validated.keys()
+        )
     transformed = "transform" in code
     data = {
         "subjects": training_set.subjects,

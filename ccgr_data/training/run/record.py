@@ -48,7 +48,8 @@ class Sequences(Record):
     @classmethod
     def of(cls, codes: Codes, digest: str = "") -> "Sequences":
         bits = np.packbits(np.bincount(codes).astype(bool)).tobytes()
-        return cls(count=len(codes), digest=digest, bitmap=base64.b64encode(zlib.compress(bits)))
+        bitmap = base64.b64encode(zlib.compress(bits)).decode()
+        return cls(count=len(codes), digest=digest, bitmap=bitmap)
 
     def keys(self) -> list[str]:
         bits = np.frombuffer(zlib.decompress(base64.b64decode(self.bitmap)), np.uint8)
@@ -137,6 +138,10 @@ class Run(Record):
         return self.jobs[-1].precision if self.jobs else None
 
     @property
+    def data_digest(self) -> str:
+        return "+".join(data.digest for data in (self.data, self.validation_data) if data)
+
+    @property
     def digest(self) -> str:
         return digest_of(json.dumps(self.settings(), sort_keys=True))
 
@@ -144,7 +149,7 @@ class Run(Record):
         """All that tells this run from another, as JSON values."""
         others = {
             "synthetic": self.synthetic,
-            "data": "+".join(data.digest for data in (self.data, self.validation_data) if data),
+            "data": self.data_digest,
             "validate": len(self.validation),
             "validate_every": self.validate_every,
             "loader": self.loader,

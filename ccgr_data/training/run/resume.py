@@ -126,7 +126,7 @@ def check_data(folder: Path, run: Run, training_set: CCGR, latest: Checkpoint) -
                 "or on a copy of that made with: ccgr ingest OLD_STORE --to NEW_STORE"
             )
     else:
-        is_same = (run.data, run.validation_data) == (earlier.data, earlier.validation_data)
+        is_same = run.data_digest == earlier.data_digest
     if not is_same:
         missing = earlier.sequences - run.sequences
         change = f"{missing:,} are missing" if missing > 0 else "some have changed"
