@@ -18,6 +18,7 @@ from ccgr_data.training.models import biggergait
 from ccgr_data.training.models.biggergait import BiggerGait
 from ccgr_data.training.run.checkpoint import load_checkpoint
 from tests import processes
+from tests.downloads import skip_without_dinov2
 from tests.training.test_opengait import DATA, made_up_weights, save
 
 transformers = pytest.importorskip("transformers")
