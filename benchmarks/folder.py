@@ -48,7 +48,7 @@ def main() -> None:
             out = Path(scratch, "embeddings.npz")
             times = race({kind: timed(model, make, out) for kind, make in datasets.items()}, 3)
             print(f"  {name}")
-            show(times)
+            show(times, "ms a sequence")
             judge("folder / store", times["folder"] / times["store"], at_most=1.3)
 
 
