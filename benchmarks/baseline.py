@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Dataset
 
 
 class Pickles(Dataset[tuple[np.ndarray, int]]):
-    def __init__(self, tree: Path, delay: float) -> None:
+    def __init__(self, tree: Path, delay: float, tag: str) -> None:
         self.delay = delay
-        paths = sorted(Path(tree).glob("*/*/*/*sil*.pkl"))
+        paths = sorted(Path(tree).glob(f"*/*/*/*{tag}*.pkl"))
         self.paths = [path for path in paths if int(path.parts[-4]) <= 600]
         subjects = sorted({path.parts[-4] for path in self.paths})
         self.labels = [subjects.index(path.parts[-4]) for path in self.paths]
@@ -58,22 +58,29 @@ def pick(population: Any, count: int) -> list[int]:
 
 
 def collate(items: list[tuple[np.ndarray, int]], floats: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    clips = np.stack([frames[pick(range(len(frames)), 30)] for frames, _ in items])[..., 10:-10]
+    clips = np.stack([frames[pick(range(len(frames)), 30)] for frames, _ in items])
+    clips = clips[..., 10:-10] if clips.ndim == 4 else clips
     clips = clips / np.float32(255) if floats else clips
     return torch.from_numpy(clips), torch.tensor([label for _, label in items])
 
 
 def pickle_loader(
-    tree: Path, workers: int = 0, floats: bool = True, delay: float = 0, **options: Any
+    tree: Path,
+    workers: int = 0,
+    floats: bool = True,
+    delay: float = 0,
+    *,
+    rgb: bool = False,
+    **options: Any,
 ) -> DataLoader:
-    """Endless (clips, labels) for 8 train subjects x 16 sequences x 30 frames.
+    """Endless (clips, labels) for 8 train subjects x 16 sequences (4 of RGB) x 30 frames.
 
     `delay` is added to the reading of each file.
     """
-    dataset = _listed(tree, delay)
+    dataset = _listed(tree, delay, "rgb" if rgb else "sil")
     return DataLoader(
         dataset,
-        batch_sampler=IdentitySampler(dataset.labels, 8, 16),
+        batch_sampler=IdentitySampler(dataset.labels, 8, 4 if rgb else 16),
         collate_fn=partial(collate, floats=floats),
         num_workers=workers,
         **options,

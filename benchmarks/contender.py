@@ -6,31 +6,37 @@ Only the public interface is used here, so that the same code times an earlier r
 import json
 import subprocess
 import sys
+from collections.abc import Iterable
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from benchmarks.harness import Trial, forever, wall_and_cpu
-from ccgr_data import CCGR
+from ccgr_data import CCGR, collate
 
 CLIPS: dict[str, Any] = {"frames": 30, "crop": True}
 HERE = Path(__file__).parents[1]
 
 _START = """
 import errno, os, sys, time
-checkout, here, delay = sys.argv[1:]
+checkout, here, disk = sys.argv[1:]
 def slowed(read):
     def as_on_a_network(*arguments):
         if any(arguments[3:]):  # RWF_NOWAIT
             raise OSError(errno.EOPNOTSUPP, "Operation not supported")
-        time.sleep(float(delay))
+        time.sleep(0.002)
         return read(*arguments)
     return as_on_a_network
-if float(delay):
+if disk == "network":
     os.pread, os.preadv = slowed(os.pread), slowed(os.preadv)
-    os.RWF_NOWAIT = 8  # without it, as in conda, reads would go around os.preadv
+    os.RWF_NOWAIT = 8
+if disk == "conda":
+    vars(os).pop("RWF_NOWAIT", None)
 sys.path.insert(0, checkout)
 import ccgr_data
 sys.path[0] = here
@@ -40,15 +46,45 @@ serve()
 
 
 class Job(NamedTuple):
-    """`count` batches of 128 x 30 frames, after `warm` untimed ones."""
+    """`count` batches, after `warm` untimed ones. By default each is 8 x 16 clips of 30 frames."""
 
     root: str
     count: int
     warm: int = 10
-    shuffled_pass: bool = False
+    #: "identity", "pass", "samples", "indexing" or "collate".
+    stream: str = "identity"
+    modality: str = "silhouette"
+    frames: int | None = 30
+    shape: tuple[int, int] = (8, 16)
     floats: bool = False
     threads: int | None = None
+    workers: int = 0
     cache: str | bool = False
+
+
+def _batches(job: Job) -> Iterable[Any]:
+    ds, size = _open(job.root, job.modality, job.frames, job.cache), job.shape[0] * job.shape[1]
+    options = {"threads": job.threads, "dtype": torch.float32 if job.floats else None}
+    match job.stream:
+        case "identity":
+            stream = ds.identity_batches(*job.shape, **options)
+            return DataLoader(stream, None, num_workers=job.workers) if job.workers else stream
+        case "pass":
+            return forever(ds.batches(size, **options))
+        case "collate":
+            return forever(DataLoader(ds, size, collate_fn=collate, num_workers=job.workers))
+        case "samples":
+            samples = forever(ds)
+        case _:
+            samples = map(ds.__getitem__, cycle(np.random.default_rng(0).permutation(len(ds))))
+    return zip(*[samples] * size, strict=False)
+
+
+@cache
+def _open(root: str, modality: str, frames: int | None, cache_folder: str | bool) -> CCGR:
+    ds = CCGR(root, modality=modality, frames=frames, crop=True, shuffle=True, cache=cache_folder)
+    ds.set_epoch(0)  # so that every release reads the same batches in every round
+    return ds
 
 
 class Contender:
@@ -56,40 +92,34 @@ class Contender:
 
     def measure(self, job: Job) -> tuple[float, float]:
         """Seconds a batch, by the clock and of CPU."""
-        ds = _open(job.root, job.cache)
-        options = {"threads": job.threads, "dtype": torch.float32 if job.floats else None}
-        if job.shuffled_pass:
-            return wall_and_cpu(lambda: forever(ds.batches(128, **options)), job.count, job.warm)
-        return wall_and_cpu(lambda: ds.identity_batches(8, 16, **options), job.count, job.warm)
+        _open(job.root, job.modality, job.frames, job.cache)
+        return wall_and_cpu(lambda: _batches(job), job.count, job.warm)
 
     def trial(self, job: Job) -> Trial:
         return lambda: self.measure(job)[0]
 
 
 class Checkout(Contender):
-    """Any checkout, with `delay` seconds added to each of its reads of a local file."""
+    """Any checkout, in a process of its own.
 
-    def __init__(self, folder: Path, delay: float = 0) -> None:
-        line = [sys.executable, "-c", _START, folder.resolve(), HERE, str(delay)]
-        self._process = subprocess.Popen(
+    With the `disk` "network", each read of a file first sleeps for 2 ms. With "conda", Python
+    cannot ask whether a read would wait, as in conda's builds.
+    """
+
+    def __init__(self, folder: Path, disk: str = "local") -> None:
+        line = [sys.executable, "-c", _START, folder.resolve(), HERE, disk]
+        self.process = subprocess.Popen(
             line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
 
     def measure(self, job: Job) -> tuple[float, float]:
-        print(json.dumps(job), file=self._process.stdin, flush=True)
-        return tuple(json.loads(self._process.stdout.readline()))
+        print(json.dumps(job), file=self.process.stdin, flush=True)
+        return tuple(json.loads(self.process.stdout.readline()))
 
     def close(self) -> None:
         # Closing its input would not end it: forked workers have copies of that pipe.
-        self._process.terminate()
-        self._process.communicate()
-
-
-@cache
-def _open(root: str, cache_folder: str | bool) -> CCGR:
-    ds = CCGR(root, shuffle=True, cache=cache_folder, **CLIPS)
-    ds.set_epoch(0)  # so that every release reads the same batches in every round
-    return ds
+        self.process.terminate()
+        self.process.communicate()
 
 
 def serve() -> None:

@@ -1,42 +1,27 @@
-"""Loading from a local path, beside the peers and an earlier release."""
+"""Loading silhouettes and poses from a local path, beside the peers and an earlier release."""
 
-import os
+import shutil
 import time
 from functools import partial
-from itertools import cycle
 from pathlib import Path
-
-import numpy as np
+from tempfile import TemporaryDirectory
 
 from benchmarks import peers
-from benchmarks.baseline import pickle_loader
 from benchmarks.contender import Job
-from benchmarks.harness import Trial, drain, judge, judge_speed, per_item, race, seconds, show
+from benchmarks.gil import seconds_under_the_gil
+from benchmarks.harness import Trial, drain, judge, judge_speed, per_item, seconds, show
 from benchmarks.inputs import Inputs
+from benchmarks.races import cold_trial, headline, our_trials, pickle_trials, run_race, warm_up
 from ccgr_data._runtime.cores import cores
 from ccgr_data.store import Location, Store
 
 _MANY_CORES_SECONDS = 90
+# Two runs of the same code differ by about this much.
+_NO_SLOWER = 0.95
 
 
-def _contenders(
-    inputs: Inputs, shape: str, job: Job, label: str = "", delay: float = 0
-) -> dict[str, Trial]:
-    return {
-        label + name: contender.trial(job._replace(root=str(inputs.store(shape, kind))))
-        for name, (contender, kind) in inputs.contenders(delay=delay).items()
-    }
-
-
-def _pickles(
-    tree: Path, counts: list[int], batches: int, *, floats: bool = False, delay: float = 0
-) -> dict[str, Trial]:
-    return {
-        f"{'float32: ' * floats}pickles, {workers} workers": per_item(
-            partial(pickle_loader, tree, workers, floats, delay), batches, warm=2 * workers + 2
-        )
-        for workers in counts
-    }
+def _sequences(inputs: Inputs, shape: str) -> int:
+    return Store(Location(inputs.store(shape))).contents("silhouette").sequences
 
 
 def _whole_passes(loaders: dict[str, object], sequences: int) -> dict[str, Trial]:
@@ -49,107 +34,152 @@ def _whole_passes(loaders: dict[str, object], sequences: int) -> dict[str, Trial
     }
 
 
-def _warm(inputs: Inputs, shape: str) -> None:
-    """Bring the pickles and stores into the page cache, or the first trial of each would pay."""
-    stores = [inputs.store(shape, kind) for _, kind in inputs.contenders().values()]
-    for folder in (inputs.pickles(shape), *stores):
-        for path in filter(Path.is_file, folder.rglob("*")):
-            path.read_bytes()
-
-
 def identity_batches(inputs: Inputs) -> None:
-    job, tree = Job("", inputs.count(100)), inputs.pickles("dense")
-    _warm(inputs, "dense")
-    workers = list(range(cores() + 2))
-    trials = _contenders(inputs, "dense", job) | _pickles(tree, workers, inputs.count(50))
-    trials |= _contenders(inputs, "dense", job._replace(floats=True), "float32: ")
-    trials |= _pickles(tree, [0, cores()], inputs.count(30), floats=True)
-    store = Store(Location(inputs.store("dense")))
-    rows = np.random.default_rng(0).choice(store.rows("silhouette"), (20, 128))
-    members = cycle([store.read("silhouette", batch) for batch in rows])
-    trials["bare zstd"] = per_item(partial(peers.bare_zstd, members, cores()), job.count)
-    show(times := race(trials, budget=110))
-    judge_speed(times, "ours, zstd", "release", 1.25)
-    judge_speed(times, "ours, zstd", "pickles", 1)
-    judge_speed(times, "ours, lz4", "pickles", 2)
+    job, workers = Job("", inputs.count(100)), range(cores() + 2)
+    trials = our_trials(inputs, "dense", job, ("lz4", "zstd"), ["zstd"])
+    trials |= our_trials(inputs, "dense", job._replace(threads=1), label="1 thread: ")
+    trials |= our_trials(inputs, "dense", job._replace(floats=True), label="float32: ")
+    trials |= pickle_trials(inputs, "dense", workers, inputs.count(40))
+    trials |= pickle_trials(inputs, "dense", [0, cores()], inputs.count(25), floats=True)
+    if inputs.with_peers:
+        warm_up(folder := peers.memory_map(inputs, "dense"))
+        trials["floor: a memory map"] = per_item(partial(peers.mapped, folder, cores()), job.count)
+    times = run_race(inputs, trials, budget=40)
+    headline(inputs, "Identity batches", times, "ours, lz4", "pickles", 3)
+    headline(inputs, "On one thread", times, "1 thread: ours, lz4", "pickles, 0 workers", 1.8)
+    headline(inputs, "As float32", times, "float32: ours, lz4", "float32: pickles", 4)
+
+
+def long_sequences(inputs: Inputs) -> None:
+    trials = our_trials(inputs, "long", Job("", inputs.count(100)))
+    trials |= pickle_trials(inputs, "long", [0, cores(), cores() + 1], inputs.count(30))
+    times = run_race(inputs, trials, budget=15)
+    headline(inputs, "Sequences of 110 frames", times, "ours, lz4", "pickles", 3.5)
+
+
+def gil(inputs: Inputs) -> None:
+    """The time for which a batch holds the GIL, which is what limits many cores."""
+    job = Job("", inputs.count(800), warm=0, threads=1)
+    for name, (contender, kind) in inputs.contenders(release=["zstd"]).items():
+        warm_up(root := inputs.store("dense", kind))
+        contender.measure(own := job._replace(root=str(root), count=2))
+        work = partial(contender.measure, own._replace(count=job.count))
+        held = seconds_under_the_gil(contender.process.pid, work) / job.count
+        show({name: held}, "ms under the GIL a batch")
+        if name == "ours, lz4":
+            judge("ms under the GIL a batch", 1e3 * held, at_most=1.2)
 
 
 def shuffled_pass(inputs: Inputs) -> None:
-    """The peers read the zstd members of each release. The targets are for the earlier one's."""
-    loaders, kinds = {}, {kind for _, kind in inputs.contenders(codecs=["zstd"]).values()}
-    for kind in sorted(kinds):
-        store = Store(Location(root := inputs.store("dense", kind)))
-        members = store.read("silhouette", store.rows("silhouette"))
-        peers.write_litdata(list(map(bytes, members)), folder := inputs.scratch / f"litdata-{kind}")
-        for workers in (0, cores(), cores() + 1):
+    """The peers get each kind of member, uncompressed ones too, and the best counts."""
+    loaders, sequences = {}, _sequences(inputs, "dense")
+    for kind in peers.MEMBERS if inputs.with_peers else ():
+        shards, chunks = peers.shards(inputs, "dense", kind), peers.chunks(inputs, "dense", kind)
+        for workers in (0, cores()):
             name = f"{kind} members, {workers} workers"
-            loaders[f"webdataset, {name}"] = peers.webdataset_loader(root, workers)
-            loaders[f"LitData, {name}"] = peers.litdata_loader(folder, workers)
-    job = Job("", -(-len(members) // 128), warm=0, shuffled_pass=True)
-    trials = _contenders(inputs, "dense", job) | _whole_passes(loaders, len(members))
-    show(times := race(trials, budget=150))
-    judge_speed(times, "ours, lz4", "webdataset, release", 2.5)
-    judge_speed(times, "ours, lz4", "LitData, release", 2)
+            loaders[f"webdataset, {name}"] = peers.webdataset_loader(shards, kind, workers)
+            loaders[f"LitData, {name}"] = peers.litdata_loader(chunks, kind, workers)
+    job = Job("", -(-sequences // 128), warm=0, stream="pass")
+    trials = _whole_passes(loaders, sequences) | our_trials(inputs, "dense", job, release=["zstd"])
+    times = run_race(inputs, trials, 3, budget=60)
+    headline(inputs, "A shuffled pass", times, "ours, lz4", "LitData", 3)
+    headline(inputs, "A shuffled pass", times, "ours, lz4", "webdataset", 3)
+
+
+def _against_the_release(
+    inputs: Inputs, shape: str, jobs: dict[str, Job], pairs: dict[str, str]
+) -> None:
+    """Ours on each kind of store must be no slower than the release on the kind paired with it."""
+    trials = {}
+    for label, job in jobs.items():
+        trials |= our_trials(inputs, shape, job, pairs, set(pairs.values()), f"{label}: ")
+    times = run_race(inputs, trials, budget=30)
+    for label in jobs:
+        for kind, theirs in pairs.items():
+            judge_speed(times, f"{label}: ours, {kind}", f"{label}: release, {theirs}", _NO_SLOWER)
+
+
+def whole_sequences(inputs: Inputs) -> None:
+    job = Job("", inputs.count(25), warm=6, frames=None)
+    jobs = {stream: job._replace(stream=stream) for stream in ("pass", "samples", "indexing")}
+    _against_the_release(inputs, "dense", jobs, {"lz4": "zstd"})
+
+
+def old_stores(inputs: Inputs) -> None:
+    """Stores that the release made."""
+    jobs = {
+        "identity": Job("", inputs.count(60)),
+        "whole": Job("", inputs.count(20), warm=6, stream="pass", frames=None),
+        "indexing": Job("", inputs.count(10), warm=1, stream="indexing"),
+    }
+    _against_the_release(inputs, "dense", jobs, {"zstd": "zstd", "old-lz4": "old-lz4"})
+
+
+def poses(inputs: Inputs) -> None:
+    job = Job("", inputs.count(100), modality="pose")
+    jobs = {"identity": job, "whole": job._replace(stream="pass", frames=None)}
+    _against_the_release(inputs, "pose", jobs, {"lz4": "zstd", "zstd": "zstd"})
+
+
+def data_loader(inputs: Inputs) -> None:
+    """Through a DataLoader's workers, whose batches cross shared memory."""
+    job = Job("", inputs.count(80), warm=20, workers=2)
+    jobs = {
+        "identity": job,
+        "clips": job._replace(stream="collate", count=inputs.count(60)),
+        "whole": job._replace(stream="collate", frames=None, shape=(8, 4)),
+    }
+    _against_the_release(inputs, "dense", jobs, {"lz4": "zstd"})
 
 
 def cold(inputs: Inputs) -> None:
     """The first batches after the files have been dropped from the page cache."""
-
-    def dropping(folder: Path, trial: Trial) -> float:
-        time.sleep(0.2)  # for the reads that the last trial left under way
-        for path in filter(Path.is_file, folder.rglob("*")):
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return trial()
-
-    count, tree, trials = inputs.count(40), inputs.pickles("dense"), {}
-    for name, (contender, kind) in inputs.contenders().items():
-        root = inputs.store("dense", kind)
-        trials[name] = partial(dropping, root, contender.trial(Job(str(root), count, warm=0)))
-    for workers in (0, cores(), 4 * cores()):
-        trial = per_item(partial(pickle_loader, tree, workers, False), count, warm=0)
-        trials[f"pickles, {workers} workers"] = partial(dropping, tree, trial)
-    os.sync()  # pages that are not yet written cannot be dropped
-    show(times := race(trials, budget=60))
-    judge_speed(times, "ours, zstd", "release", 1.7)
-    judge_speed(times, "ours, zstd", "pickles", 3)
+    count, trials = inputs.count(40), {}
+    for label, disk in {"": "local", "conda: ": "conda"}.items():
+        for name, (contender, kind) in inputs.contenders(release=["zstd"], disk=disk).items():
+            root = inputs.store("dense", kind)
+            trials[label + name] = cold_trial(root, contender.trial(Job(str(root), count, warm=0)))
+    trials |= pickle_trials(inputs, "dense", [0, cores(), 4 * cores()], count, cold=True)
+    times = run_race(inputs, trials, budget=40)
+    headline(inputs, "From a cold page cache", times, "ours, lz4", "pickles", 4)
 
 
 def slow_reads(inputs: Inputs) -> None:
     """A network filesystem's latency: each read of a file first sleeps for 2 ms."""
-    trials = _contenders(inputs, "dense", Job("", inputs.count(40)), delay=0.002)
-    trials |= _pickles(inputs.pickles("dense"), [8], inputs.count(40), delay=0.002)
-    show(times := race(trials, 3))
-    judge("ms a batch with 2 ms added to each read", 1e3 * times["ours, zstd"], at_most=25)
+    job = Job("", inputs.count(40))
+    trials = our_trials(inputs, "dense", job, release=["zstd"], disk="network")
+    trials |= pickle_trials(inputs, "dense", [8], job.count, delay=0.002)
+    times = run_race(inputs, trials, 3)
+    judge_speed(times, "ours, lz4", "release", _NO_SLOWER)
+    judge_speed(times, "ours, lz4", "pickles", 2)
+
+
+def other_disks(inputs: Inputs) -> None:
+    """Warm files of which the kernel, or conda's Python, cannot say that they are in memory."""
+    job = Job("", inputs.count(100))
+    trials = our_trials(inputs, "dense", job, release=["zstd"], label="conda: ", disk="conda")
+    with TemporaryDirectory(dir="/dev/shm") as memory:
+        for name, (contender, kind) in inputs.contenders(release=["zstd"]).items():
+            if not (root := Path(memory, kind)).exists():
+                shutil.copytree(inputs.store("dense", kind), root)
+            trials[f"tmpfs: {name}"] = contender.trial(job._replace(root=str(root)))
+        times = run_race(inputs, trials, budget=15)
+    for label in ("conda", "tmpfs"):
+        judge_speed(times, f"{label}: ours, lz4", f"{label}: release", _NO_SLOWER)
 
 
 def many_cores(inputs: Inputs) -> None:
-    start, job = time.perf_counter(), Job("", inputs.count(150), warm=20)
-    inputs.contenders()  # so that their processes start up while the stores are made
-    tree, root = inputs.pickles("broad"), inputs.store("broad")
-    _warm(inputs, "broad")
-    sequences = Store(Location(root)).contents("silhouette").sequences
-    one_pass = Job("", -(-sequences // 128), warm=0, shuffled_pass=True)
-    trials = _contenders(inputs, "broad", job)
-    trials |= _contenders(inputs, "broad", job._replace(floats=True), "float32: ")
-    trials |= _contenders(inputs, "broad", one_pass, "pass: ")
-    for codec in ("zstd", "lz4"):
-        ours, _ = inputs.contenders()[f"ours, {codec}"]
-        for threads in sorted({max(1, cores() * eighths // 8) for eighths in (3, 6, 8)}):
-            swept = job._replace(root=str(inputs.store("broad", codec)), threads=threads)
-            trials[f"{codec}, {threads} threads"] = ours.trial(swept)
+    start, job = time.perf_counter(), Job("", inputs.count(300), warm=inputs.count(20))
+    inputs.contenders()  # so that their processes start up while the store is made
+    trials = our_trials(inputs, "broad", job)
+    trials |= our_trials(inputs, "broad", job._replace(floats=True), label="float32: ")
+    for threads in sorted({max(1, cores() * eighths // 8) for eighths in (2, 3, 6, 8)}):
+        swept = job._replace(threads=threads)
+        trials |= our_trials(inputs, "broad", swept, label=f"{threads} threads: ")
     workers = sorted({max(1, cores() // 2), max(1, cores() - 1)})
-    trials |= _pickles(tree, workers, job.count)
-    trials |= _pickles(tree, workers, inputs.count(90), floats=True)
-    loaders = {
-        f"pass: webdataset, {count} workers": peers.webdataset_loader(root, count)
-        for count in (workers[0], cores())
-    }
-    trials |= _whole_passes(loaders, sequences)
+    trials |= pickle_trials(inputs, "broad", workers, inputs.count(150))
+    trials |= pickle_trials(inputs, "broad", workers, inputs.count(90), floats=True)
     print(f"    {cores()} cores; set-up took {time.perf_counter() - start:.0f} s", flush=True)
-    show(times := race(trials, 3, budget=_MANY_CORES_SECONDS - (time.perf_counter() - start)))
-    for name in ("ours, zstd", "ours, lz4"):
-        judge_speed(times, name, "release", 2.5)
-        judge_speed(times, name, "pickles", 1)
-        judge_speed(times, f"pass: {name}", "pass: webdataset", 1)
-        judge_speed(times, f"float32: {name}", "float32: pickles", 3)
+    times = run_race(inputs, trials, 3, _MANY_CORES_SECONDS - (time.perf_counter() - start))
+    judge_speed(times, "ours, lz4", "pickles", 2)
+    judge_speed(times, "float32: ours, lz4", "float32: pickles", 4)

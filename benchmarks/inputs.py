@@ -1,78 +1,96 @@
-"""What the sections read, each made when it is first needed."""
+"""What the sections read, each made when it is first needed and then kept."""
 
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from benchmarks import stores
-from benchmarks.contender import HERE, Checkout, Contender
+from benchmarks.contender import HERE, Checkout
 from ccgr_data.catalog.keys import CELLS
-from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
 from ccgr_data.store.format.manifest import MANIFEST
 from tests import servers
 
 
-class Inputs(ExitStack):
-    """Silhouette trees and stores in three shapes, an S3 server, and an earlier release.
+def run_ingest(checkout: Path, tree: Path, root: Path, *options: str) -> None:
+    line = [sys.executable, "-m", "ccgr_data", "ingest", tree, "--to", root, *options]
+    subprocess.run(line, cwd=checkout, check=True, stdout=subprocess.DEVNULL)
 
-    `dense` has every sequence of 8 subjects, in files of their own. `mini` has 49 sequences of each
-    of 600. `broad` has 132 of each of 96, which is enough shards for many workers.
+
+class Inputs(ExitStack):
+    """Trees of pickles and their stores, an S3 server, and other checkouts.
+
+    | shape | sequences |
+    | dense | every cell of 8 subjects, in files of their own |
+    | long | a third of those, of 110 frames each |
+    | mini | 49 of each of 600 subjects |
+    | broad | 132 of each of 96, which is enough shards for many workers |
+    | pose | as dense, of poses |
+    | rgb | 33 of each of 16, as arrays of 256 x 128 |
+    | features | 8 of each of 8, with 512 x 384 float16 features a frame |
     """
 
     def __init__(
-        self, tree: Path, kept: Path, scratch: Path, release: Path | None, size: str
+        self,
+        tree: Path,
+        kept: Path,
+        scratch: Path,
+        *,
+        size: str,
+        videos: Path | None,
+        release: Path | None,
+        others: Sequence[Path],
+        with_peers: bool,
     ) -> None:
         super().__init__()
-        self.tree, self.scratch, self.size = tree, scratch, size
-        self._kept, self._release = kept.resolve() / size, release
+        self.tree, self.scratch, self.size, self.videos = tree.resolve(), scratch, size, videos
+        self.kept, self.release, self.others = kept.resolve() / size, release, others
+        self.with_peers = with_peers
         self._uploaded: set[str] = set()
-        self._checkouts: dict[tuple[Path, float], Checkout] = {}
+        self._checkouts: dict[tuple[Path, str], Checkout] = {}
 
     def count(self, usual: int) -> int:
-        return max(2, usual // 10) if self.size == "small" else usual
+        return max(2, usual // 20) if self.size == "small" else usual
 
-    def pickles(self, shape: str) -> Path:
-        folder, small = self._kept / shape / "tree", self.size == "small"
-        if not folder.exists():
-            mini = stores.mini_codes(20 if small else 970)
-            codes = {
-                "dense": stores.dense_codes(3 if small else 54, range(1, 9)),
-                "mini": [code for code in mini if code // CELLS <= 600],
-                "broad": stores.dense_codes(1 if small else 4, range(1, 17 if small else 97)),
-            }[shape]
+    def made(self, name: str, make: Callable[[Path], object]) -> Path:
+        """A kept folder, which `make` fills unless an earlier run has."""
+        if not (folder := self.kept / name).exists():
             shutil.rmtree(unfinished := folder.with_suffix(".partial"), ignore_errors=True)
-            stores.link_tree(self.tree, codes, unfinished, "*sil*.pkl", copies=shape == "dense")
+            unfinished.mkdir(parents=True)
+            make(unfinished)
             unfinished.rename(folder)
         return folder
 
-    def store(self, shape: str, kind: str = "zstd") -> Path:
-        """`kind` is a codec, or "release" for the store that the earlier release makes."""
-        tree, root = self.pickles(shape), self._kept / shape / kind
-        if (root / MANIFEST).exists():
-            return root
-        if kind == "release":
-            line = [sys.executable, "-m", "ccgr_data", "ingest", tree, "--to", root]
-            subprocess.run(line, cwd=self._release, check=True, stdout=subprocess.DEVNULL)
-        else:
-            ingest([tree], Location(root), codec=kind)
-        return root
+    def pickles(self, shape: str) -> Path:
+        return self.made(f"{shape}/tree", partial(self._write_tree, shape))
+
+    def store(self, shape: str, kind: str = "lz4") -> Path:
+        """`kind` is "lz4", "zstd" or "old-lz4". Any release given makes the last two."""
+        if shape == "features":
+            return self.made("features/lz4", partial(stores.add_features, self.pickles(shape)))
+        checkout = HERE if kind == "lz4" else self.release or HERE
+        codec = ("--codec", kind.removeprefix("old-"))
+        make = partial(run_ingest, checkout, self.pickles(shape))
+        return self.made(f"{shape}/{kind}", lambda root: make(root, *codec))
 
     def contenders(
-        self, codecs: Iterable[str] = ("zstd", "lz4"), delay: float = 0
-    ) -> dict[str, tuple[Contender, str]]:
-        """Ours with each codec, and the release if there is one, each with its kind of store."""
+        self, kinds: Iterable[str] = ("lz4",), release: Iterable[str] = (), disk: str = "local"
+    ) -> dict[str, tuple[Checkout, str]]:
+        """This checkout and the others on each kind of store, and the release on its own kinds."""
         # Not in this process, whose peers' many objects would slow the garbage collector.
-        ours = self._checkout(HERE, delay)
-        found = {f"ours, {codec}": (ours, codec) for codec in codecs}
-        if self._release:
-            found["release"] = (self._checkout(self._release, delay), "release")
-        return found
+        entries = [("ours", HERE, kinds), *((other.name, other, kinds) for other in self.others)]
+        if self.release and self.with_peers:
+            entries.append(("release", self.release, release))
+        return {
+            f"{name}, {kind}": (self._checkout(folder, disk), kind)
+            for name, folder, own in entries
+            for kind in own
+        }
 
     @cached_property
     def endpoint(self) -> str:
@@ -97,7 +115,29 @@ class Inputs(ExitStack):
             self._uploaded.add(url)
         return url
 
-    def _checkout(self, folder: Path, delay: float) -> Checkout:
-        if (folder, delay) not in self._checkouts:
-            self._checkouts[folder, delay] = self.enter_context(closing(Checkout(folder, delay)))
-        return self._checkouts[folder, delay]
+    def _write_tree(self, shape: str, folder: Path) -> None:
+        small, eight = self.size == "small", range(1, 9)
+        link = partial(stores.link_tree, self.tree, folder=folder, pattern="*sil*.pkl")
+        match shape:
+            case "dense":
+                link(stores.dense_codes(1 if small else 54, eight), copies=True)
+            case "long":
+                stores.write_joined(
+                    self.tree, stores.dense_codes(1 if small else 18, eight), folder
+                )
+            case "mini":
+                link([c for c in stores.mini_codes(20 if small else 970) if c // CELLS <= 600])
+            case "broad":
+                link(stores.dense_codes(1 if small else 4, eight if small else range(1, 97)))
+            case "pose":
+                link(stores.dense_codes(1 if small else 54, eight), pattern="*pose*.pkl")
+            case "rgb":
+                codes = stores.dense_codes(1, eight if small else range(1, 17))
+                stores.write_rgb_arrays(self.videos, codes[:: 33 if small else 1], folder)
+            case "features":
+                link(stores.dense_codes(1, eight)[:: 66 if small else 4][:64])
+
+    def _checkout(self, folder: Path, disk: str) -> Checkout:
+        if (folder, disk) not in self._checkouts:
+            self._checkouts[folder, disk] = self.enter_context(closing(Checkout(folder, disk)))
+        return self._checkouts[folder, disk]

@@ -1,33 +1,65 @@
-"""Ingest, the size of a store, opening it, and memory over a long run."""
+"""Making the inputs, ingest, the size of a store, opening it, and memory over a long run."""
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
 from torch.utils.data import DataLoader
 
-from benchmarks.contender import CLIPS
-from benchmarks.harness import judge, seconds
-from benchmarks.inputs import Inputs
+from benchmarks import peers
+from benchmarks.contender import CLIPS, HERE
+from benchmarks.harness import judge, judge_speed, race, seconds, show
+from benchmarks.inputs import Inputs, run_ingest
+from benchmarks.races import warm_up
 from benchmarks.stores import write_full_index
 from ccgr_data import CCGR
 from ccgr_data._runtime.cores import cores
-from ccgr_data.ingest import ingest
-from ccgr_data.store import Location
+
+
+def prepare(inputs: Inputs) -> None:
+    """Make the large inputs ahead of time, which is of use with --keep. Nothing is timed."""
+    stores = {"dense": ["lz4", "zstd", "old-lz4"], "long": ["lz4"], "pose": ["lz4", "zstd"]}
+    stores |= {"features": ["lz4"], "rgb": ["lz4"] * bool(inputs.videos), "mini": ["zstd"]}
+    for shape, kinds in stores.items():
+        for kind in kinds:
+            print(f"    {inputs.store(shape, kind)}", flush=True)
+    if inputs.with_peers:
+        peers.memory_map(inputs, "dense")
+        for kind in peers.MEMBERS:
+            peers.shards(inputs, "dense", kind)
+            peers.chunks(inputs, "dense", kind)
 
 
 def ingesting(inputs: Inputs) -> None:
-    tree, root = inputs.tree, inputs.scratch / "ingested"
-    files = list(tree.glob("*/*/*/*"))
-    size = sum(len(path.read_bytes()) for path in files)  # also warms the page cache
-    taken = seconds(lambda: ingest([tree], Location(root)))
-    print(f"    {len(files):,} files, {size / 1e6:,.0f} MB, in {taken:.1f} s on {cores()} cores")
-    judge("ingest, MB of files a second for each core", size / 1e6 / taken / cores(), at_least=100)
-    pickles = sum(path.stat().st_size for path in files if "sil" in path.name)
-    stored = sum(path.stat().st_size for path in (root / "silhouette").iterdir())
-    judge("silhouette pickles / store", pickles / stored, at_least=13)
+    """`ccgr ingest` with its default settings, start-up included."""
+
+    def timed(checkout: Path, tree: Path) -> float:
+        shutil.rmtree(root, ignore_errors=True)
+        return seconds(partial(run_ingest, checkout, tree, root))
+
+    def size(folder: Path, pattern: str) -> int:
+        return sum(path.stat().st_size for path in folder.rglob(pattern))
+
+    root, trees = inputs.scratch / "ingested", {"the tree": inputs.tree}
+    if inputs.videos:
+        trees["RGB arrays"] = inputs.scratch / "rgb-arrays"
+        shutil.copytree(inputs.pickles("rgb") / "1", trees["RGB arrays"] / "1")
+        shutil.copytree(inputs.pickles("rgb") / "2", trees["RGB arrays"] / "2")
+    checkouts = {"release": inputs.release} if inputs.release else {}
+    for label, tree in trees.items():
+        warm_up(tree)
+        print(f"    {label}: {size(tree, '*.pkl') / 1e6:,.0f} MB of pickles, on {cores()} cores")
+        trials = {n: partial(timed, path, tree) for n, path in (checkouts | {"ours": HERE}).items()}
+        show(times := race(trials, 3, budget=25), "s", 1)
+        judge_speed(times, "ours", "release", 1)
+        name, tag = ("silhouette", "sil") if tree == inputs.tree else ("rgb", "rgb")
+        smaller = size(tree, f"*{tag}*.pkl") / size(root / name, "*")
+        show({f"{name} pickles / store": smaller}, "times the bytes", 1)
 
 
 _OPEN = """

@@ -28,6 +28,7 @@ from benchmarks.harness import (
     wall_and_cpu,
 )
 from benchmarks.inputs import Inputs
+from benchmarks.races import judge_against_others
 from ccgr_data import CCGR, catalog
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.keys import CELLS
@@ -81,9 +82,11 @@ def filtered(inputs: Inputs) -> None:
 
 def _peers(inputs: Inputs, shape: str) -> dict[str, Callable[[], Iterable[object]]]:
     """Streams that only fetch the members of our identity batches, with no checks or decoding."""
+    if not inputs.with_peers:
+        return {}
     import lance
 
-    root, url = inputs.store(shape), inputs.on_s3(shape)
+    root, url = inputs.store(shape, "zstd"), inputs.on_s3(shape)
     store, ds = Store(Location(root)), CCGR(root, frames=1)
     rows = store.rows("silhouette")
     places = {key: number for number, key in enumerate(ds.table["key"].to_pylist())}
@@ -109,11 +112,14 @@ def _peers(inputs: Inputs, shape: str) -> dict[str, Callable[[], Iterable[object
     }
 
 
-def _race(trials: Mapping[str, Callable[[], tuple[float, float]]]) -> dict[str, float]:
+def _race(
+    inputs: Inputs, trials: Mapping[str, Callable[[], tuple[float, float]]]
+) -> dict[str, float]:
     """Show the wall-clock and CPU times a batch, and return the former."""
-    results = {name: np.median(runs, axis=0) for name, runs in take_turns(trials, 3, 75).items()}
+    results = {name: np.median(runs, axis=0) for name, runs in take_turns(trials, 3, 35).items()}
     show(times := {name: wall for name, (wall, _) in results.items()})
     show({name: cpu for name, (_, cpu) in results.items()}, "ms of the client's own CPU a batch")
+    judge_against_others(inputs, times)
     return times
 
 
@@ -129,12 +135,12 @@ def into_an_empty_cache(inputs: Inputs) -> None:
     inputs.on_s3("mini")  # the server must run before the release starts
     trials = {
         name: partial(first_batches, contender, inputs.on_s3("mini", kind))
-        for name, (contender, kind) in inputs.contenders(codecs=["zstd"]).items()
+        for name, (contender, kind) in inputs.contenders(["zstd"], ["zstd"]).items()
     }
     for name, make in _peers(inputs, "mini").items():
         if name.startswith("Lance"):
             trials[name] = partial(wall_and_cpu, make, count, 0)
-    judge_speed(_race(trials), "ours, zstd", "Lance", 2)
+    judge_speed(_race(inputs, trials), "ours, zstd", "Lance", 2)
 
 
 def with_no_cache(inputs: Inputs) -> None:
@@ -142,11 +148,11 @@ def with_no_cache(inputs: Inputs) -> None:
     url = inputs.on_s3("dense")  # the server must run before the release starts
     trials = {
         name: partial(contender.measure, Job(inputs.on_s3("dense", kind), count=inputs.count(80)))
-        for name, (contender, kind) in inputs.contenders(codecs=["zstd"]).items()
+        for name, (contender, kind) in inputs.contenders(["zstd"], ["zstd"]).items()
     }
     for name, make in _peers(inputs, "dense").items():
         trials[name] = partial(wall_and_cpu, make, inputs.count(30), 5)
-    judge_speed(_race(trials), "ours, zstd", "release", 1)
+    judge_speed(_race(inputs, trials), "ours, zstd", "release", 1)
     [server] = (child for child in psutil.Process().children() if "minio" in child.name())
     before = sum(server.cpu_times()[:2])
     Contender().measure(Job(url, count=inputs.count(80), warm=0))
@@ -179,7 +185,7 @@ def with_latency(inputs: Inputs) -> None:
 
 
 def warm_cache(inputs: Inputs) -> None:
-    root, url, endpoint = inputs.store("dense"), inputs.on_s3("dense"), inputs.endpoint
+    root, url, endpoint = inputs.store("dense", "zstd"), inputs.on_s3("dense"), inputs.endpoint
     with servers.Proxy(endpoint) as proxy:
         cached = CCGR(url, cache=inputs.scratch / "warm", storage_options=proxy.options, **CLIPS)
         taken = seconds(cached.download)
@@ -201,7 +207,7 @@ def warm_cache(inputs: Inputs) -> None:
 
 
 def with_faults(inputs: Inputs) -> None:
-    root, url, endpoint = inputs.store("dense"), inputs.on_s3("dense"), inputs.endpoint
+    root, url, endpoint = inputs.store("dense", "zstd"), inputs.on_s3("dense"), inputs.endpoint
     count = inputs.count(200)
     chance, struck = random.Random(0), Counter[str]()
 

@@ -3,17 +3,30 @@
 import hashlib
 import itertools
 import os
+import pickle
 import shutil
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ccgr_data import catalog
+from ccgr_data import CCGR, catalog
 from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES, unpack
+from ccgr_data.ingest import derive, ingest
 from ccgr_data.store.format.index import ROW, encode_index
 from ccgr_data.store.format.manifest import MANIFEST, Contents, Index, Manifest, Shard
+
+FEATURES = (512, 384)
+
+
+def _place(folder: Path, code: int) -> Path:
+    """A new folder for a sequence, where the download has it."""
+    subject, walk, view = unpack(int(code))
+    place = folder / str(subject) / catalog.WALKS[walk].folder / catalog.VIEWS[view].folder
+    place.mkdir(parents=True)
+    return place
 
 
 def link_tree(
@@ -25,14 +38,47 @@ def link_tree(
     """
     originals = [sorted(view.glob(pattern)) for view in sorted(tree.resolve().glob("*/*/*"))]
     for code, files in zip(codes, itertools.cycle(filter(None, originals))):
-        subject, walk, view = unpack(int(code))
-        place = folder / str(subject) / catalog.WALKS[walk].folder / catalog.VIEWS[view].folder
-        place.mkdir(parents=True)
+        place = _place(folder, code)
         for file in files:
             # Ingest refuses a name that contradicts its folders, so only the tag is kept.
             tag = next((tag for tag in ("sil", "par", "pose") if tag in file.name), "rgb")
             (shutil.copyfile if copies else os.symlink)(file, place / f"{tag}{file.suffix}")
     return folder
+
+
+def write_joined(tree: Path, codes: Iterable[int], folder: Path, frames: int = 110) -> None:
+    """A download of silhouettes as long as CCGR's, each joined from the tree's next few."""
+    paths = itertools.cycle(sorted(tree.glob("*/*/*/*sil*.pkl")))
+    for code in codes:
+        joined = pickle.loads(next(paths).read_bytes())
+        while len(joined) < frames:
+            joined = np.concatenate([joined, pickle.loads(next(paths).read_bytes())])
+        (_place(folder, code) / "sil.pkl").write_bytes(pickle.dumps(joined[:frames], 4))
+
+
+def write_rgb_arrays(videos: Path, codes: Iterable[int], folder: Path) -> None:
+    """A download of RGB pickles: the videos, fitted to 256 x 128 and taken in turn."""
+    with TemporaryDirectory() as scratch:
+        paths = sorted(videos.resolve().rglob("*.avi"))[:33]
+        for code, path in zip(dense_codes(1, [1]), paths, strict=False):
+            (_place(Path(scratch, "tree"), code) / "rgb.avi").symlink_to(path)
+        ingest(f"{scratch}/tree", f"{scratch}/store")
+        ds = CCGR(f"{scratch}/store", modality="rgb", rgb_size=(256, 128), rgb_fit="frame")
+        pickles = [pickle.dumps(sample["rgb"].numpy(), 4) for sample in ds]
+    for code, data in zip(codes, itertools.cycle(pickles)):
+        (_place(folder, code) / "rgb.pkl").write_bytes(data)
+
+
+def add_features(tree: Path, root: Path) -> None:
+    """A store of the tree's silhouettes, with synthetic features that do not compress."""
+    random = np.random.default_rng(0)
+    frames = random.standard_normal((16, *FEATURES), np.float32).astype(np.float16)
+
+    def noise(sample: dict[str, object]) -> np.ndarray:
+        return frames[random.integers(len(frames), size=len(sample["silhouette"]))]
+
+    ingest(tree, root, codec="lz4")
+    derive(root, "features", noise, inputs="silhouette")
 
 
 def mini_codes(subjects: int) -> list[int]:
@@ -68,6 +114,7 @@ def write_full_index(root: Path) -> None:
     rows["frames"] = random.integers(40, 180, len(rows))
     rows["size"] = rows["frames"] * 260 + random.integers(0, 3000, len(rows))
     rows["checksum"] = random.integers(0, 2**32, len(rows))
+    rows["content_checksum"] = rows["state_checksum"] = random.integers(1, 2**32, len(rows))
     shards = []
     for own in np.split(rows, np.flatnonzero(np.diff(rows["code"] // CELLS)) + 1):
         ends = np.cumsum(own["size"] + 1792, dtype=np.int64)

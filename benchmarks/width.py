@@ -15,16 +15,14 @@ from torch.utils.data import DataLoader
 
 from benchmarks import stores
 from benchmarks.contender import CLIPS
-from benchmarks.harness import drain, forever, judge, per_item, race, seconds, show
+from benchmarks.harness import forever, judge, per_item, race, seconds, show
 from benchmarks.inputs import Inputs
 from benchmarks.peers import bare_zstd
 from ccgr_data import CCGR, Frames, collate
 from ccgr_data._runtime.cores import cores
-from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.ingest import ingest
 from ccgr_data.interop.opengait import DataSet
 from ccgr_data.store import Location, Store
-from ccgr_data.store.format.video import count_frames
 
 ALL = ["silhouette", "parsing", "pose"]
 
@@ -35,7 +33,7 @@ Case = tuple[Callable[[], Iterable[Any]], int, list[str], int]
 def cases(root: Path, url: str, scratch: Path) -> dict[str, Case]:
     ds = partial(CCGR, root, split="all", shuffle=True)
     whole, clips, sil, every = ds(), ds(**CLIPS), ["silhouette"], cores()
-    indexed, lz4 = clips.indexed(), CCGR(scratch / "lz4", split="all", shuffle=True, **CLIPS)
+    indexed, zstd = clips.indexed(), CCGR(scratch / "store", split="all", shuffle=True, **CLIPS)
     subjects = {"TRAIN_SET": list(whole.subjects)}
     (scratch / "partition.json").write_text(json.dumps(subjects))
     config = {"dataset_root": root, "dataset_partition": scratch / "partition.json"}
@@ -50,9 +48,9 @@ def cases(root: Path, url: str, scratch: Path) -> dict[str, Case]:
         "indexing, whole": (lambda: (whole[row] for row in cycle(rows)), 1, sil, 1),
         "indexing, clips": (lambda: (clips[row] for row in cycle(rows)), 1, sil, 1),
         "indexed(), clips": (lambda: (indexed[row] for row in cycle(rows)), 1, sil, 1),
-        "LZ4: indexing, clips": (lambda: (lz4[row] for row in cycle(rows)), 1, sil, 1),
-        "LZ4: batches, clips": (partial(lz4.batches, 128), 128, sil, every),
-        "LZ4: identity": (partial(lz4.identity_batches, 8, 16), 128, sil, every),
+        "zstd: indexing, clips": (lambda: (zstd[row] for row in cycle(rows)), 1, sil, 1),
+        "zstd: batches, clips": (partial(zstd.batches, 128), 128, sil, every),
+        "zstd: identity": (partial(zstd.identity_batches, 8, 16), 128, sil, every),
         "OpenGait adapter": (lambda: (opengait[row] for row in cycle(rows)), 1, sil, 1),
         "batches, whole": (partial(whole.batches, 128), 128, sil, every),
         "batches, clips": (partial(clips.batches, 128), 128, sil, every),
@@ -100,7 +98,7 @@ def floors(root: Path) -> dict[tuple[str, int], float]:
 
 
 def time_loaders(root: Path, url: str, scratch: Path, count: int) -> dict[str, str]:
-    floor, cells = floors(root), {}
+    floor, cells = floors(scratch / "store"), {}
     for name, (make, size, modalities, threads) in cases(root, url, scratch).items():
         trial = per_item(
             lambda make=make: forever(make()), -(-count // size), warm=count // 3 // size
@@ -153,41 +151,6 @@ def time_commands(tree: Path, root: Path, scratch: Path, sparse: bool) -> dict[s
     return {f"ccgr {name}": f"{command(*line):.1f} s" for name, line in lines.items()}
 
 
-def verifying(root: Path, shape: str) -> None:
-    floor, store = floors(root), Store(Location(root))
-    bare = sum(floor[m, cores()] * store.contents(m).sequences for m in ALL)
-    judge(f"verify / bare zstd speed, {shape}", bare / command("verify", root), at_least=0.5)
-
-
-def video(inputs: Inputs) -> None:
-    tree, scratch = inputs.tree, inputs.scratch
-    if not any(tree.glob("*/*/*/*.avi")):
-        print("    The tree has no AVI files, so RGB is not timed.")
-        return
-    root = scratch / "rgb"
-    ingest(
-        [
-            stores.link_tree(
-                tree, stores.mini_codes(97)[: inputs.count(64)], scratch / "avi", "*.avi"
-            )
-        ],
-        Location(root),
-    )
-    store = Store(Location(root))
-    members = store.read("rgb", store.rows("rgb"))
-    ds = partial(CCGR, root, modality="rgb")
-    works = {
-        "FFmpeg alone, whole, no RGB conversion": lambda: read_ahead(
-            count_frames, members, cores(), 4
-        ),
-        "iteration, whole": ds,
-        "batches, 30 frames": lambda: ds(frames=30).batches(8),
-        "batches, 30 frames, rgb_size": lambda: ds(frames=30, rgb_size=(128, 64)).batches(8),
-    }
-    trials = {f"rgb: {name}": partial(seconds, lambda w=w: drain(w())) for name, w in works.items()}
-    show(race(trials, 3), "ms a sequence", 1e3 / len(members))
-
-
 def _shapes(inputs: Inputs) -> dict[str, list[int]]:
     if inputs.size == "small":
         return {"mini/50": stores.mini_codes(20), "dense/18": stores.dense_codes(3)}
@@ -211,19 +174,17 @@ def _table(inputs: Inputs, name: str, column: Callable[[Path, Path], dict[str, s
 
 def loaders(inputs: Inputs) -> None:
     def column(tree: Path, folder: Path) -> dict[str, str]:
-        ingest([tree], Location(folder / "store"))
+        ingest([tree], Location(folder / "store"), codec="zstd")
         ingest([tree], Location(folder / "lz4"), codec="lz4")
         url = inputs.upload(folder / "store", folder.name)
-        return time_loaders(folder / "store", url, folder, inputs.count(3200))
+        return time_loaders(folder / "lz4", url, folder, inputs.count(3200))
 
     _table(inputs, "loaders", column)
 
 
 def commands(inputs: Inputs) -> None:
     def column(tree: Path, folder: Path) -> dict[str, str]:
-        cells = time_commands(tree, folder / "store", folder, sparse="mini" in folder.name)
-        verifying(folder / "store", folder.name)
-        return cells
+        return time_commands(tree, folder / "store", folder, sparse="mini" in folder.name)
 
     start_up = race({name: partial(command, name) for name in ("--help", "catalog", "cache")})
     show({f"ccgr {name}": taken for name, taken in start_up.items()}, "s", 1)
