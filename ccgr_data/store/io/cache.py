@@ -7,8 +7,10 @@ A full cache makes room from the mirrors that have been unused longest, but neve
 use. Under uniform sampling of more than fits, evicting those would gain no hits and cost writes.
 """
 
+import errno
 import os
 import shutil
+import struct
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,7 +28,6 @@ from ccgr_data.errors import UsageError
 from ccgr_data.store.format.manifest import File
 from ccgr_data.store.io.local import BINARY
 from ccgr_data.store.io.ranges import Range
-from ccgr_data.store.io.sparse import allow_holes, lock_range, size_on_disk
 
 _BLOCK = 4096
 # Others write too, so a process looks again after this share of the room or this many seconds.
@@ -95,7 +96,7 @@ class Cache:
                 self._allowance -= size
                 self._room -= size
                 with os.fdopen(self._open(path), "r+b") as mirror:
-                    allow_holes(mirror.fileno())
+                    _allow_holes(mirror.fileno())
                     mirror.seek(part.start)
                     mirror.write(body)
                 return
@@ -119,10 +120,10 @@ class Cache:
             yield [
                 part
                 for part in ranges
-                if lock_range(locks, (int(part.file.sha256[:6], 16) << 36) + part.start, part.size)
+                if _lock_range(locks, (int(part.file.sha256[:6], 16) << 36) + part.start, part.size)
             ]
         finally:
-            lock_range(locks, 0, 0, release=True)  # closing is not enough if a fork copied it
+            _lock_range(locks, 0, 0, release=True)  # closing is not enough if a fork copied it
             os.close(locks)
 
     def mirror(self, file: File) -> str:
@@ -186,5 +187,47 @@ class Cache:
         for path in self.mirrors():
             with suppress(FileNotFoundError):
                 stat = path.stat()
-                found.append(_Mirror(stat.st_mtime, size_on_disk(path, stat), path))
+                found.append(_Mirror(stat.st_mtime, _size_on_disk(path, stat), path))
         return found
+
+
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+    from ctypes import wintypes
+
+    _FSCTL_SET_SPARSE = 0x900C4
+
+    def _allow_holes(descriptor: int) -> None:
+        """Unless a file is marked, NTFS fills it with zeros up to each write."""
+        handle, returned = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor)), wintypes.DWORD()
+        ctypes.windll.kernel32.DeviceIoControl(
+            handle, _FSCTL_SET_SPARSE, None, 0, None, 0, ctypes.byref(returned), None
+        )
+
+    def _size_on_disk(path: Path, stat: os.stat_result) -> int:
+        high = wintypes.DWORD()
+        low = ctypes.windll.kernel32.GetCompressedFileSizeW(str(path), ctypes.byref(high))
+        return stat.st_size if low == -1 else (high.value << 32) + low % 2**32
+else:
+
+    def _allow_holes(descriptor: int) -> None:
+        """Every file may have them here."""
+
+    def _size_on_disk(path: Path, stat: os.stat_result) -> int:
+        return stat.st_blocks * 512
+
+
+def _lock_range(descriptor: int, start: int, size: int, *, release: bool = False) -> bool:
+    """False if someone else holds the bytes. Linux's OFD locks exclude threads too."""
+    if sys.platform == "linux":
+        import fcntl
+
+        kind = fcntl.F_UNLCK if release else fcntl.F_WRLCK
+        try:
+            fcntl.fcntl(
+                descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, start, size, 0)
+            )
+        except OSError as error:
+            return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True
