@@ -35,8 +35,8 @@ _BYTE = 1e-9
 # long pause may be a mere wait for a core or the GIL.
 _MOST_BEHIND = 3.5e-3
 _MOST_BEHIND_A_STEP = 1e-3
-# Up to this many reads go ahead without waiting for another thread's to end.
-_FEW = 3
+# Up to this many reads, or large ones, go ahead without waiting for another thread's to end.
+_FEW = 32
 
 _THREADS = 16
 _one_reader = PerProcess(Lock)
@@ -84,7 +84,11 @@ def read_files(
 
     visit = partial(_visit, spans, path_of)
     rest = sorted(numbers, key=lambda number: spans[number].file.path)
-    with _one_reader.get() if len(rest) > _FEW else nullcontext():
+    with (
+        _one_reader.get()
+        if len(rest) > _FEW and len(members.data) < 2**17 * len(members)
+        else nullcontext()
+    ):
         rest = visit(rest, read_unless_cold, _READ_FROM_MEMORY)
     if rest and can_tell_cold:
         # A quick disk answers at once, sooner than it would pay to give this core to another job.
