@@ -1,4 +1,4 @@
-"""Two of Linux's system calls. Conda builds Python for old systems, so its `os` has neither."""
+"""A system call of Linux. Conda builds Python for old systems, so its `os` lacks it."""
 
 import ctypes
 import errno
@@ -7,12 +7,6 @@ import sys
 from functools import cache
 
 _RWF_NOWAIT = 8
-_MFD_CLOEXEC = 1
-
-
-def memory_file() -> int:
-    """The descriptor of a new, empty file that exists only in memory."""
-    return _call("memfd_create", b"ccgr", _MFD_CLOEXEC)
 
 
 def read_without_waiting(descriptor: int, buffer: memoryview, offset: int) -> int:
