@@ -21,8 +21,6 @@ _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(
     ldm_hash_rate_log=3,
     ldm_bucket_size_log=4,
 )
-# On two threads, a batch takes a tenth less time with this pool than with Arrow's default one.
-_MEMORY = pa.jemalloc_memory_pool() if "jemalloc" in pa.supported_memory_backends() else None
 
 
 class _Contexts(threading.local):
@@ -59,7 +57,7 @@ class Zstd(Codec):
 
     def decompress_joined(self, frames: Member, size: int) -> memoryview:
         try:
-            data = pa.Codec("zstd").decompress(frames, size, memory_pool=_MEMORY)
+            data = pa.Codec("zstd").decompress(frames, size)
         except OSError as error:
             raise _invalid(error) from None
         return memoryview(data).cast("B")
