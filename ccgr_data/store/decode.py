@@ -6,7 +6,6 @@ many clips. If the members differ in shape or one is malformed, each is decoded 
 names the culprit.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -22,7 +21,7 @@ from ccgr_data.store.format.codecs import Codec, lz4_blocks
 from ccgr_data.store.format.codecs.lz4_blocks import Blocks, Table
 from ccgr_data.store.format.index import Rows
 from ccgr_data.store.format.members import FrameType, Picks, common_frame_type, header_size
-from ccgr_data.store.format.packed import Packed
+from ccgr_data.store.format.packed import Packed, gather
 from ccgr_data.store.store import Store
 
 #: Gives a view of stored frames, such as a crop.
@@ -144,15 +143,10 @@ def _split(
             view(np.ndarray((length, *frame.shape), frame.dtype, data, at + skip))[None]
             for at, length in zip(offsets, lengths, strict=True)
         ]
-    # Headers lie between the arrays, so the buffer is seen as overlapping frames, one starting
-    # at every `step` bytes. The real frames are among them.
-    starts = np.array(offsets) + skip
-    step = math.gcd(frame.nbytes, *starts.tolist())
-    shape = ((len(data) - frame.nbytes) // step + 1, *frame.shape)
-    strides = (step, *np.empty(frame.shape, frame.dtype).strides)
-    frames = view(np.ndarray(shape, frame.dtype, data, 0, strides))
-    numbers = starts[:, None] // step + picks * (frame.nbytes // step)
-    if frames.ndim == 1:
-        return [frames[numbers]]
-    row = np.dtype((np.void, frames.shape[-1] * frames.itemsize))  # copied twice as fast
-    return [frames.view(row)[numbers].view(frame.dtype)]
+    # Each file is cut into pieces: its header, then its frames.
+    counts = np.array(lengths, np.int64) + 1
+    headers = counts.cumsum() - counts
+    bounds = np.full(counts.sum() + 1, frame.nbytes, np.int64)
+    bounds[0], bounds[headers + 1] = 0, skip
+    picked = gather(data, bounds.cumsum(), (picks + (headers[:, None] + 1)).ravel())
+    return [_clips(picked, len(lengths), frame, view)]
