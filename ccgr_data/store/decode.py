@@ -29,7 +29,9 @@ View = Callable[[Array], Array]
 #: Gives uninitialised memory for the next clip, which may be its place in a batch.
 Allocate = Callable[[Shape, np.dtype[Any]], Array]
 
-# What one call decodes. It should still be in the CPU's cache when it is copied into the batch.
+# What one call decodes, of picked frames and of whole members. It should still be in the CPU's
+# cache when it is copied into the batch.
+_CLIPS_BYTES = 2**21
 _GROUP_BYTES = 2**22
 
 
@@ -41,16 +43,14 @@ def decode_members(
     `picks` has a row of frame numbers for each member. None stands for whole sequences.
     """
     modality, codec, lengths = store.modalities[name], store.codec(name), rows["frames"].tolist()
-    done = 0
-    if picks is not None and codec.addressable and (blocks := Blocks.find(members, rows["frames"])):
+    done, has_blocks = 0, codec.addressable and len(rows) > 1
+    if picks is not None and has_blocks and (blocks := Blocks.find(members, rows["frames"])):
         with suppress(DataError):
             frame = common_frame_type(modality, blocks.npy_headers(), lengths)
-            step = max(1, _GROUP_BYTES // (frame.nbytes * picks.shape[1]))
-            while done < len(rows):
-                own = picks[done : done + step]
-                data = blocks.decode(done, own, frame.nbytes)
-                yield _clips(data, len(own), frame, view)
-                done += len(own)
+            step = max(1, _CLIPS_BYTES // (frame.nbytes * picks.shape[1]))
+            for data in blocks.decode(picks, frame.nbytes, step):
+                yield _clips(data, min(step, len(rows) - done), frame, view)
+                done += step
     for run, sizes in _runs(members, codec, done):
         own_picks, groups = None if picks is None else picks[run], None
         if len(sizes) > 1:
@@ -148,5 +148,5 @@ def _split(
     headers = counts.cumsum() - counts
     bounds = np.full(counts.sum() + 1, frame.nbytes, np.int64)
     bounds[0], bounds[headers + 1] = 0, skip
-    picked = gather(data, bounds.cumsum(), (picks + (headers[:, None] + 1)).ravel())
+    picked, _ = gather(data, bounds.cumsum(), (picks + (headers[:, None] + 1)).ravel())
     return [_clips(picked, len(lengths), frame, view)]

@@ -23,7 +23,7 @@ from ccgr_data.store.format.frame_shapes import FrameShapes, frame_shape_of
 from ccgr_data.store.format.index import Rows, decode_frame_shapes, decode_index
 from ccgr_data.store.format.limits import MAX_METADATA_BYTES
 from ccgr_data.store.format.manifest import MANIFEST, Contents, Manifest, parse_manifest
-from ccgr_data.store.format.members import Member, Picks, content_checksum, decode_array, is_video
+from ccgr_data.store.format.members import Member, Picks, content_checksum, decode_clip, is_video
 from ccgr_data.store.format.packed import Packed
 from ccgr_data.store.format.video import decode_video
 from ccgr_data.store.io.cache import Cache
@@ -157,10 +157,7 @@ class Store:
             if declared.may_be_video and is_video(member):
                 numbers = range(frames) if picks is None else picks.tolist()
                 return decode_video(member, numbers, fit, frames=frames, out=out, ratios=ratios)
-            array = decode_array(declared, member, self.codec(modality))
-            if len(array) != frames:
-                raise DataError(f"has {len(array)} frames where the index says {frames}")
-        clip = array if picks is None else array.take(picks, axis=0)
+            clip = decode_clip(declared, member, self.codec(modality), frames, picks)
         return declared.resize(clip, fit) if fit else clip
 
     def spans(self, modality: str, rows: Rows) -> list[Span]:

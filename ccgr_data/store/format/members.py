@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32
 from ccgr_data.errors import DataError
 from ccgr_data.modalities import MODALITIES, Modality
 from ccgr_data.modalities.base import Array, Shape
-from ccgr_data.store.format.codecs import Codec
+from ccgr_data.store.format.codecs import Codec, lz4_blocks
 from ccgr_data.store.format.codecs import Member as Member
 from ccgr_data.store.format.limits import check_limits
 
@@ -67,6 +67,22 @@ def decode_array(modality: Modality | str, member: Member, codec: Codec) -> Arra
     if len(data) - start != size:
         raise DataError(f"has {len(data) - start:,} bytes where its shape {shape} needs {size:,}")
     return np.ndarray(shape, dtype, data, start)
+
+
+def decode_clip(
+    modality: Modality, member: Member, codec: Codec, frames: int, picks: Picks | None
+) -> Array:
+    """The picked frames of a member that should have `frames`, or all of them."""
+    table = lz4_blocks.read_table(member, frames) if codec.addressable else None
+    if picks is not None and table is not None:
+        header = member[lz4_blocks.NPY_HEADER_OFFSET : table["start"][0]]
+        frame = common_frame_type(modality, [bytes(header)], [frames])
+        data = lz4_blocks.decode_frames(member, table, picks, frame.nbytes)
+        return np.ndarray((len(picks), *frame.shape), frame.dtype, data)
+    array = decode_array(modality, member, codec)
+    if len(array) != frames:
+        raise DataError(f"has {len(array)} frames where the index says {frames}")
+    return array if picks is None else array.take(picks, axis=0)
 
 
 def array_shape(modality: Modality | str, member: Member, codec: Codec) -> Shape:

@@ -55,8 +55,10 @@ class Packed(Sequence[memoryview]):
         return self.buffer[self.bounds[number] : self.bounds[number + 1]]
 
 
-def gather(buffer: memoryview, bounds: NDArray[np.int64], numbers: NDArray[np.int64]) -> memoryview:
-    """A copy of the numbered pieces of a buffer, end to end, made in one call without the GIL.
+def gather(
+    buffer: memoryview, bounds: NDArray[np.int64], numbers: NDArray[np.int64]
+) -> tuple[memoryview, memoryview]:
+    """The numbered pieces of a buffer, copied end to end without the GIL, and their new bounds.
 
     Piece i is `buffer[bounds[i]:bounds[i + 1]]`. The bounds must ascend, and lie in the buffer.
     """
@@ -65,4 +67,5 @@ def gather(buffer: memoryview, bounds: NDArray[np.int64], numbers: NDArray[np.in
     # pa.array would import pandas, if it is installed.
     indices = pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
     _, offsets, data = pieces.take(indices).buffers()
-    return memoryview(data).cast("B")[: memoryview(offsets).cast("q")[len(numbers)]]
+    new_bounds = memoryview(offsets).cast("q")
+    return memoryview(data).cast("B")[: new_bounds[len(numbers)]], new_bounds

@@ -12,7 +12,7 @@ its two neighbouring entries, and the tail against the member's checksum in the 
 import struct
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import lz4.block
@@ -194,6 +194,14 @@ def decode_blocks(buffer: memoryview, frames: int, frame_bytes: int) -> memoryvi
         raise DataError(f"is not a valid LZ4 frame ({error})") from None
 
 
+def decode_frames(member: Member, table: Table, numbers: Array, frame_bytes: int) -> memoryview:
+    """The numbered frames of one member. For many members, `Blocks` is quicker."""
+    data, starts = memoryview(member), table["start"].tolist()
+    blocks = [data[starts[number] : starts[number + 1]] for number in numbers.tolist()]
+    buffer = bytearray().join([bytes(_HEADER_BYTES), *blocks, _END_MARK])
+    return decode_blocks(memoryview(buffer), len(blocks), frame_bytes)
+
+
 class Blocks(NamedTuple):
     """Whole members in one buffer, cut into pieces: each one's head, frames and tail."""
 
@@ -227,12 +235,13 @@ class Blocks(NamedTuple):
         pairs = zip(starts.tolist(), stops.tolist(), strict=True)
         return [self.buffer[start:stop].tobytes() for start, stop in pairs]
 
-    def decode(self, first: int, picks: Array, frame_bytes: int) -> memoryview:
-        """The frames `picks[i]` of member `first + i`, end to end."""
-        # The first member's head goes before and after the blocks, as the spare bytes.
-        pieces = np.full(picks.size + 2, self.heads[0])
-        pieces[1:-1] = (picks + (self.heads[first : first + len(picks), None] + 1)).ravel()
-        spare = int(self.bounds[1] - self.bounds[0])
-        blocks = gather(self.buffer, self.bounds, pieces)
-        blocks = blocks[spare - _HEADER_BYTES : len(blocks) - spare + len(_END_MARK)]
-        return decode_blocks(blocks, picks.size, frame_bytes)
+    def decode(self, picks: Array, frame_bytes: int, step: int) -> Iterator[memoryview]:
+        """The frames `picks[i]` of each member i, end to end, for `step` members at a time."""
+        # The first member's head, piece 0, goes around each group as its spare bytes.
+        marks = [*range(0, picks.size, step * picks.shape[1]), picks.size]
+        pieces = np.insert((picks + (self.heads[:, None] + 1)).ravel(), marks, 0)
+        blocks, bounds = gather(self.buffer, self.bounds, pieces)
+        for group, (first, last) in enumerate(pairwise(marks), 1):
+            start, stop = bounds[first + group], bounds[last + group]
+            own = blocks[start - _HEADER_BYTES : stop + len(_END_MARK)]
+            yield decode_blocks(own, last - first, frame_bytes)
