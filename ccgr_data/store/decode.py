@@ -6,6 +6,7 @@ many clips. If the members differ in shape or one is malformed, each is decoded 
 names the culprit.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -21,7 +22,7 @@ from ccgr_data.store.format.codecs import Codec, lz4_blocks
 from ccgr_data.store.format.codecs.lz4_blocks import Blocks, Table
 from ccgr_data.store.format.index import Rows
 from ccgr_data.store.format.members import FrameType, Picks, common_frame_type, header_size
-from ccgr_data.store.format.packed import Packed, gather
+from ccgr_data.store.format.packed import Packed
 from ccgr_data.store.store import Store
 
 #: Gives a view of stored frames, such as a crop.
@@ -55,8 +56,10 @@ def decode_members(
         own_picks, groups = None if picks is None else picks[run], None
         if len(sizes) > 1:
             with suppress(DataError):
-                data = codec.decompress_joined(members[run].data, sum(sizes)).toreadonly()
-                groups = _split(modality, data, sizes, lengths[run], own_picks, view)
+                joined = members[run].data
+                groups = _decode_joined(
+                    modality, codec, joined, sizes, lengths[run], own_picks, view
+                )
         if groups:
             yield from groups
             continue
@@ -125,15 +128,17 @@ def _runs(members: Packed, codec: Codec, start: int) -> Iterator[tuple[slice, li
         yield slice(start, start + len(sizes)), sizes
 
 
-def _split(
+def _decode_joined(
     modality: Modality,
-    data: memoryview,
+    codec: Codec,
+    members: memoryview,
     sizes: list[int],
     lengths: list[int],
     picks: Picks | None,
     view: View,
 ) -> list[Array]:
-    """The clips of .npy files that lie end to end in `data`."""
+    """The clips of members that lie end to end, decoded whole in one call."""
+    data = codec.decompress_joined(members, sum(sizes)).toreadonly()
     skip, offsets = header_size(data), list(accumulate(sizes[:-1], initial=0))
     frame = common_frame_type(modality, [data[at : at + skip].tobytes() for at in offsets], lengths)
     if sizes != [skip + length * frame.nbytes for length in lengths]:
@@ -143,10 +148,15 @@ def _split(
             view(np.ndarray((length, *frame.shape), frame.dtype, data, at + skip))[None]
             for at, length in zip(offsets, lengths, strict=True)
         ]
-    # Each file is cut into pieces: its header, then its frames.
-    counts = np.array(lengths, np.int64) + 1
-    headers = counts.cumsum() - counts
-    bounds = np.full(counts.sum() + 1, frame.nbytes, np.int64)
-    bounds[0], bounds[headers + 1] = 0, skip
-    picked, _ = gather(data, bounds.cumsum(), (picks + (headers[:, None] + 1)).ravel())
-    return [_clips(picked, len(lengths), frame, view)]
+    # Headers lie between the arrays, so the buffer is seen as overlapping frames, one starting
+    # at every `step` bytes. The real frames are among them.
+    starts = np.array(offsets) + skip
+    step = math.gcd(frame.nbytes, *starts.tolist())
+    shape = ((len(data) - frame.nbytes) // step + 1, *frame.shape)
+    strides = (step, *np.empty(frame.shape, frame.dtype).strides)
+    frames = view(np.ndarray(shape, frame.dtype, data, 0, strides))
+    numbers = starts[:, None] // step + picks * (frame.nbytes // step)
+    if frames.ndim == 1:
+        return [frames[numbers]]
+    row = np.dtype((np.void, frames.shape[-1] * frames.itemsize))  # copied twice as fast
+    return [frames.view(row)[numbers].view(frame.dtype)]
