@@ -141,7 +141,7 @@ def test_what_a_job_beside_us_is_using_stays(cached, folder):
 def test_a_shard_that_a_batch_wants_much_of_takes_one_request(cached, proxy, root, filters, whole):
     ours, local = cached(subjects=[1, 2], **filters), CCGR(root, subjects=[1, 2], **filters)
     assert take(ours.identity_batches(2, 5), 20) == take(local.identity_batches(2, 5), 20)
-    shards = Store(Location(root)).shards["silhouette"]
+    shards = Store(Location(ours.root, proxy.options)).shards["silhouette"]
     sizes = sorted(request.size for request in proxy.shard_requests)
     assert (sizes == sorted(shards[subject].size for subject in (1, 2))) == whole
 

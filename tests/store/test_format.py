@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccgr_data import CCGR, DataError
+from ccgr_data.modalities import MODALITIES
 from ccgr_data.store import Location, Store
 from ccgr_data.store.format.codecs import CODECS
 from ccgr_data.store.format.index import decode_frame_shapes, decode_index, encode_index
@@ -25,6 +26,7 @@ from ccgr_data.verify import verify
 from tests import processes, trees
 from tests.fuzzing import mutations
 
+PARSING = MODALITIES["parsing"]
 FORMAT_1 = Path(__file__).parent / "format-1"
 FORMAT_2 = Path(__file__).parent / "format-2"
 
@@ -37,10 +39,10 @@ def test_shards_and_index_are_readable_without_this_package(root):
         about, member = tar.getmembers()[:2]
         assert (about.name, member.name) == (
             "0001/BG/L1-000.json",
-            "0001/BG/L1-000.parsing.npy.zst",
+            "0001/BG/L1-000.parsing.npy.lz4",
         )
         assert (member.offset_data, member.size) == (rows[0]["offset"], rows[0]["size"])
-        array = np.load(io.BytesIO(zstandard.decompress(tar.extractfile(member).read())))
+        array = np.load(io.BytesIO(lz4.frame.decompress(tar.extractfile(member).read())))
         assert json.load(tar.extractfile(about))["frames"] == len(array)
     np.testing.assert_array_equal(array, trees.array_for(trees.KEYS[0], "parsing"))
 
@@ -151,14 +153,14 @@ def test_an_index_that_claims_too_much_is_refused(root, column, value):
 def test_a_member_that_claims_too_much_is_refused_before_it_is_decoded():
     header = b"\x28\xb5\x2f\xfd\xe0" + (2**40).to_bytes(8, "little")
     with pytest.raises(DataError, match="claims 1,099,511,627,776 bytes"):
-        decode_array("silhouette", header + bytes(16), CODECS["zstd"])
+        decode_array(PARSING, header + bytes(16), CODECS["zstd"])
 
 
 @settings(max_examples=500)
 @given(mutations(zstandard.decompress(encode_array(np.ones((2, 4, 4), np.uint8), CODECS["zstd"]))))
 def test_a_damaged_member_gives_our_own_error(npy):
     try:
-        assert decode_array("parsing", zstandard.compress(npy), CODECS["zstd"]).dtype == np.uint8
+        assert decode_array(PARSING, zstandard.compress(npy), CODECS["zstd"]).dtype == np.uint8
     except DataError as error:
         assert str(error).startswith(("is ", "has ", "holds ", "claims "))
 
@@ -167,7 +169,7 @@ def test_a_damaged_member_gives_our_own_error(npy):
 @given(mutations(encode_array(np.ones((2, 4, 4), np.uint8), CODECS["lz4"])))
 def test_a_damaged_lz4_frame_gives_our_own_error(frame):
     try:
-        assert decode_array("parsing", frame, CODECS["lz4"]).dtype == np.uint8
+        assert decode_array(PARSING, frame, CODECS["lz4"]).dtype == np.uint8
     except DataError as error:
         assert str(error).startswith(("is ", "has ", "holds ", "claims "))
 

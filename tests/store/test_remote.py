@@ -41,7 +41,11 @@ def test_every_selected_sequence_comes_back_bit_for_bit(open_s3, modality):
 
 def test_the_store_is_the_same_as_a_local_one_and_verifies(s3_root, s3_server, root):
     options = {"endpoint_url": s3_server}
-    assert Store(Location(s3_root, options)).manifest == Store(Location(root)).manifest
+    there, here = Store(Location(s3_root, options)), Store(Location(root))
+    assert there.manifest.people == here.manifest.people
+    for modality in here.modalities:
+        facts = ["code", "frames", "content_checksum"]
+        assert there.rows(modality)[facts].tolist() == here.rows(modality)[facts].tolist()
     assert verify(s3_root, storage_options=options).ok
 
 
@@ -49,16 +53,16 @@ def test_the_store_is_the_same_as_a_local_one_and_verifies(s3_root, s3_server, r
     "read",
     [list, lambda ds: list(ds.batches(3)), lambda ds: list(DataLoader(ds, None, num_workers=2))],
 )
-def test_a_filter_reads_only_its_own_bytes_in_one_request_a_run(open_s3, proxy, root, read):
+def test_a_filter_reads_only_its_own_bytes_in_one_request_a_run(open_s3, proxy, read):
     ds = open_s3(covariates=["BG", "NM"])
     read(ds)
     runs = set(zip(*ds.table.select(["subject", "covariate"]).to_pydict().values(), strict=True))
     assert len(runs) >= len(proxy.shard_requests) > 0
     assert all(request.signed_url for request in proxy.shard_requests)
-    rows = Store(Location(root)).rows("silhouette")
+    rows = Store(Location(ds.root, proxy.options)).rows("silhouette")
     for key, offset in zip(trees.KEYS, rows["offset"], strict=True):
         hits = sum(
-            request.path.endswith(f"{key[:4]}.tar") and 0 <= offset - request.start < request.size
+            f"/{key[:4]}-" in request.path and 0 <= offset - request.start < request.size
             for request in proxy.shard_requests
         )
         assert hits == (key in ds)
@@ -99,7 +103,7 @@ def test_lasting_faults_name_the_shard_and_key_and_no_secret(open_s3, proxy, cap
     ds[0]
     proxy.fault = lambda request: fault
     with pytest.raises(
-        DataError, match=r"0002/CL/L1-090 from s3://.*silhouette/0002\.tar"
+        DataError, match=r"0002/CL/L1-090 from s3://.*silhouette/0002-.*\.tar"
     ) as caught:
         ds["0002/CL/L1-090"]
     assert len(proxy.shard_requests) <= 2 + 2 * remote.retries.attempts
@@ -135,7 +139,7 @@ def test_leaving_during_a_stall_leaves_no_threads(open_s3, proxy):
     remote.retries.longest = 600
     ds = open_s3()
     ds[0]
-    proxy.fault = lambda request: None if request.path.endswith("0001.tar") else "stall"
+    proxy.fault = lambda request: None if "/0001-" in request.path else "stall"
     assert next(iter(ds.batches(20)))["key"] == trees.KEYS[:20]
     assert threads_end()
 
@@ -148,7 +152,7 @@ def test_read_ahead_is_bounded(open_s3, proxy):
 
 
 def test_a_program_can_exit_while_it_holds_a_stalled_stream(s3_root, proxy):
-    proxy.fault = lambda request: None if request.path.endswith("0001.tar") else "stall"
+    proxy.fault = lambda request: None if "/0001-" in request.path else "stall"
     script = f"""
 from ccgr_data import CCGR
 batches = iter(CCGR({s3_root!r}, cache=False, storage_options={proxy.options!r}).batches(20))

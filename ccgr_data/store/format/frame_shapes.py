@@ -11,7 +11,7 @@ from ccgr_data.catalog.keys import Codes
 from ccgr_data.modalities import Modality
 from ccgr_data.modalities.base import Shape
 from ccgr_data.store.format.codecs import Codec, Member
-from ccgr_data.store.format.members import array_shape, declaration, is_video
+from ccgr_data.store.format.members import array_shape, is_video
 from ccgr_data.store.format.video import video_frame_shape
 
 
@@ -41,8 +41,8 @@ class FrameShapes(NamedTuple):
         return {self.distinct[number]: groups[number] for number in order if counts[number]}
 
 
-def frame_shape_of(modality: Modality | str, member: Member, codec: Codec) -> Shape:
-    if declaration(modality).may_be_video and is_video(member):
+def frame_shape_of(modality: Modality, member: Member, codec: Codec) -> Shape:
+    if modality.may_be_video and is_video(member):
         return video_frame_shape(member)
     return array_shape(modality, member, codec)[1:]
 

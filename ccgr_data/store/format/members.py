@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from ccgr_data.errors import DataError
-from ccgr_data.modalities import MODALITIES, Modality
+from ccgr_data.modalities import Modality
 from ccgr_data.modalities.base import Array, Shape
 from ccgr_data.store.format.codecs import Codec, lz4_blocks
 from ccgr_data.store.format.codecs import Member as Member
@@ -33,18 +33,12 @@ def field_name(modality: str, member: Member, codec: Codec) -> str:
     return f"{modality}.avi" if is_video(member) else f"{modality}.npy.{codec.extension}"
 
 
-def declaration(modality: Modality | str) -> Modality:
-    """A name stands for the built-in modality."""
-    return MODALITIES[modality] if isinstance(modality, str) else modality
-
-
-def check_form(modality: Modality | str, shape: Shape, dtype: np.dtype[Any]) -> None:
+def check_form(modality: Modality, shape: Shape, dtype: np.dtype[Any]) -> None:
     """Refuse an array that is not a sequence of this modality."""
-    declared = declaration(modality)
     if shape[:1] == (0,):
         raise DataError("holds zero frames")
-    if not shape or not declared.accepts(shape[1:], dtype) or min(shape) < 1:
-        raise DataError(f"holds {dtype} {shape}, but {declared.name} is {declared.expected}")
+    if not shape or not modality.accepts(shape[1:], dtype) or min(shape) < 1:
+        raise DataError(f"holds {dtype} {shape}, but {modality.name} is {modality.expected}")
     check_limits(frames=shape[0], size=math.prod(shape) * dtype.itemsize + 128)
 
 
@@ -59,7 +53,7 @@ def content_checksum(member: Member, codec: Codec) -> int:
     return crc32(member if is_video(member) else codec.decompress(member))
 
 
-def decode_array(modality: Modality | str, member: Member, codec: Codec) -> Array:
+def decode_array(modality: Modality, member: Member, codec: Codec) -> Array:
     """The stored array, read-only."""
     data = codec.decompress(member)
     start = header_size(data)
@@ -85,7 +79,7 @@ def decode_clip(
     return array if picks is None else array.take(picks, axis=0)
 
 
-def array_shape(modality: Modality | str, member: Member, codec: Codec) -> Shape:
+def array_shape(modality: Modality, member: Member, codec: Codec) -> Shape:
     """The stored array's shape, from its header alone."""
     head = codec.head(member, _LONGEST_HEADER)
     return read_header(modality, head[: header_size(head)])[0]
@@ -96,7 +90,7 @@ def header_size(data: bytes | memoryview) -> int:
 
 
 @lru_cache(maxsize=4096)
-def read_header(modality: Modality | str, header: bytes) -> tuple[Shape, np.dtype[Any], int]:
+def read_header(modality: Modality, header: bytes) -> tuple[Shape, np.dtype[Any], int]:
     """The shape, type and size in bytes of the modality's array that follows an .npy header."""
     length, frame = _parse_header(header)
     check_form(modality, shape := (length, *frame.shape), frame.dtype)

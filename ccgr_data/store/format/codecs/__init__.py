@@ -7,7 +7,5 @@ from ccgr_data.store.format.packed import Member
 
 #: Every codec by the name that manifests record.
 CODECS: dict[str, Codec] = {codec.name: codec for codec in (Zstd(), LZ4())}
-#: For a new store, and for every store in format 1.
-DEFAULT_CODEC = Zstd.name
 
-__all__ = ["CODECS", "DEFAULT_CODEC", "Codec", "Member"]
+__all__ = ["CODECS", "Codec", "Member"]
