@@ -3,7 +3,7 @@
     python -m benchmarks TREE [SECTION...] [--release CHECKOUT] [--videos FOLDER] [--keep FOLDER]
 
 The tree needs 64 x 64 silhouettes, parsing and pose. It runs on Linux. The s3 sections and `width`
-need `minio` on the PATH, and `gil` needs `py-spy`.
+need `minio` on the PATH.
 """
 
 import argparse
@@ -77,7 +77,7 @@ def main() -> None:
     # Nothing here may reach any server but our own.
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
         del os.environ[name]
-    os.environ.update(servers.ENVIRONMENT)
+    os.environ.update(servers.ENVIRONMENT, LITDATA_DISABLE_VERSION_CHECK="1")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         os.environ["CCGR_CACHE"] = str(scratch / "cache")

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from benchmarks.gil import share_under_the_gil
 from benchmarks.harness import Trial, forever, wall_and_cpu
 from ccgr_data import CCGR, collate
 
@@ -60,6 +61,8 @@ class Job(NamedTuple):
     threads: int | None = None
     workers: int = 0
     cache: str | bool = False
+    #: Count only the time for which the GIL is held.
+    gil: bool = False
 
 
 def _batches(job: Job) -> Iterable[Any]:
@@ -93,7 +96,11 @@ class Contender:
     def measure(self, job: Job) -> tuple[float, float]:
         """Seconds a batch, by the clock and of CPU."""
         _open(job.root, job.modality, job.frames, job.cache)
-        return wall_and_cpu(lambda: _batches(job), job.count, job.warm)
+        if not job.gil:
+            return wall_and_cpu(lambda: _batches(job), job.count, job.warm)
+        times = []
+        share = share_under_the_gil(lambda: times.extend(self.measure(job._replace(gil=False))))
+        return share * times[0], share * times[1]
 
     def trial(self, job: Job) -> Trial:
         return lambda: self.measure(job)[0]
@@ -108,18 +115,18 @@ class Checkout(Contender):
 
     def __init__(self, folder: Path, disk: str = "local") -> None:
         line = [sys.executable, "-c", _START, folder.resolve(), HERE, disk]
-        self.process = subprocess.Popen(
+        self._process = subprocess.Popen(
             line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
 
     def measure(self, job: Job) -> tuple[float, float]:
-        print(json.dumps(job), file=self.process.stdin, flush=True)
-        return tuple(json.loads(self.process.stdout.readline()))
+        print(json.dumps(job), file=self._process.stdin, flush=True)
+        return tuple(json.loads(self._process.stdout.readline()))
 
     def close(self) -> None:
         # Closing its input would not end it: forked workers have copies of that pipe.
-        self.process.terminate()
-        self.process.communicate()
+        self._process.terminate()
+        self._process.communicate()
 
 
 def serve() -> None:

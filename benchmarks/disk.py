@@ -8,8 +8,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import peers
 from benchmarks.contender import Job
-from benchmarks.gil import seconds_under_the_gil
-from benchmarks.harness import Trial, drain, judge, judge_speed, per_item, seconds, show
+from benchmarks.harness import Trial, drain, judge, judge_speed, per_item, seconds
 from benchmarks.inputs import Inputs
 from benchmarks.races import cold_trial, headline, our_trials, pickle_trials, run_race, warm_up
 from ccgr_data._runtime.cores import cores
@@ -59,15 +58,9 @@ def long_sequences(inputs: Inputs) -> None:
 
 def gil(inputs: Inputs) -> None:
     """The time for which a batch holds the GIL, which is what limits many cores."""
-    job = Job("", inputs.count(800), warm=0, threads=1)
-    for name, (contender, kind) in inputs.contenders(release=["zstd"]).items():
-        warm_up(root := inputs.store("dense", kind))
-        contender.measure(own := job._replace(root=str(root), count=2))
-        work = partial(contender.measure, own._replace(count=job.count))
-        held = seconds_under_the_gil(contender.process.pid, work) / job.count
-        show({name: held}, "ms under the GIL a batch")
-        if name == "ours, lz4":
-            judge("ms under the GIL a batch", 1e3 * held, at_most=1.2)
+    job = Job("", inputs.count(250), threads=1, gil=True)
+    times = run_race(inputs, our_trials(inputs, "dense", job, release=["zstd"]), 3)
+    judge("ms under the GIL a batch", 1e3 * times["ours, lz4"], at_most=1.2)
 
 
 def shuffled_pass(inputs: Inputs) -> None:

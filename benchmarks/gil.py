@@ -1,28 +1,23 @@
-"""How long a process holds the GIL, sampled from outside by py-spy."""
+"""How much of its time some work holds the GIL."""
 
-import signal
-import subprocess
+import random
+import resource
+import time
 from collections.abc import Callable
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-_SAMPLES_A_SECOND = 400
+from concurrent.futures import ThreadPoolExecutor
 
 
-def seconds_under_the_gil(pid: int, work: Callable[[], object]) -> float:
-    """For how long any thread of that process holds the GIL while `work` runs.
+def share_under_the_gil(work: Callable[[], object]) -> float:
+    """Wake up at random times while `work` runs on a thread, and see how often the GIL is taken.
 
-    The process must otherwise be idle. Leave py-spy a core, or it will miss samples.
+    A sleep is one voluntary context switch, and waiting for the GIL after it is another.
     """
-    with TemporaryDirectory() as folder:
-        line = ["py-spy", "record", "--pid", str(pid), "--gil", "--idle", "--nonblocking"]
-        line += ["--rate", str(_SAMPLES_A_SECOND), "--format", "raw", "--output", f"{folder}/out"]
-        with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as spy:
-            spy.stdout.readline()  # it says that it has begun
-            work()
-            spy.send_signal(signal.SIGINT)
-            summary = spy.communicate()[0]
-        stacks = Path(folder, "out").read_text().splitlines()
-    # py-spy fails to read a stack that changes meanwhile, which only one that holds the GIL does.
-    failed = int(summary.rpartition("Errors:")[2])
-    return (sum(int(stack.rpartition(" ")[2]) for stack in stacks) + failed) / _SAMPLES_A_SECOND
+    waited = []
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(work)
+        while not running.done():
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+            time.sleep(random.uniform(0.0005, 0.0015))
+            waited.append(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before + 1)
+        running.result()
+    return sum(waited) / len(waited)

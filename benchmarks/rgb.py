@@ -8,13 +8,10 @@ needs `pip install opencv-python-headless`.
 
 import argparse
 import os
-import random
-import resource
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
@@ -25,6 +22,7 @@ import cv2
 import numpy as np
 import torch
 
+from benchmarks.gil import share_under_the_gil
 from benchmarks.harness import drain, forever, judge, judge_speed, per_item, race, show
 from ccgr_data import CCGR, Frames, catalog
 from ccgr_data.ingest import ingest
@@ -209,22 +207,6 @@ def values(inputs: Inputs) -> None:
             print(f"    {kind:<6}{mode:<8} mean {error.mean():.2f}, most {error.max()}")
             if mode == "frame":
                 judge(f"{kind} videos, mean difference from OpenCV", error.mean(), at_most=2)
-
-
-def share_under_the_gil(work: Callable[[], object]) -> float:
-    """Wake up at random times while `work` runs on a thread, and see how often the GIL is taken.
-
-    A sleep is one voluntary context switch, and waiting for the GIL after it is another.
-    """
-    waited = []
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(work)
-        while not running.done():
-            before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-            time.sleep(random.uniform(0.0005, 0.0015))
-            waited.append(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before + 1)
-        running.result()
-    return sum(waited) / len(waited)
 
 
 def gil(inputs: Inputs) -> None:

@@ -96,7 +96,8 @@ def _visit(
 
     A span whose file cannot be opened or read is passed over, and the caller reports it.
     """
-    file, descriptor = None, None
+    file: File | None = None
+    descriptor: int | None = None
     try:
         for place, number in enumerate(numbers):
             try:
