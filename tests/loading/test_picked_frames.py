@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ccgr_data import CCGR, DataError, Frames
+from ccgr_data import CCGR, DataError, Frames, collate
 from ccgr_data.catalog.keys import parse_key
-from ccgr_data.ingest import ingest
+from ccgr_data.ingest import derive, ingest
 from ccgr_data.store import Location, Store
 from ccgr_data.store.decode import decode_members
 from ccgr_data.store.format.codecs import CODECS
@@ -72,6 +72,33 @@ def test_clips_hold_the_sources_frames(roots, modality):
     for key, clip in zip(batch["key"], batch[modality].numpy(), strict=True):
         array = array_for(key, modality)
         assert any(np.array_equal(clip, array[n : n + 4]) for n in range(len(array)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "frame"),
+    [
+        ("float16", (64, 96)),
+        ("bool", (40, 40)),
+        ("complex64", (3,)),
+        ("int64", ()),
+        ("uint16", (600,)),
+    ],
+)
+def test_a_derived_modality_keeps_its_type_and_its_sources_frames(roots, tmp_path, dtype, frame):
+    def noise(frames):
+        seeds = [zlib.crc32(each.tobytes()) for each in frames.numpy()]
+        values = [np.random.default_rng(seed).normal(0, 3, frame) for seed in seeds]
+        return torch.from_numpy(np.abs(values).astype(dtype))
+
+    shutil.copytree(roots["lz4"], root := tmp_path / "store")
+    derive(root, "noise", lambda sample: noise(sample["silhouette"]), inputs="silhouette")
+    ds = CCGR(root, modality=["silhouette", "noise"], frames=(2, 5))
+    for batch in (*ds.batches(6), collate(list(ds))):
+        assert batch["noise"].numpy().dtype == dtype
+        for n, length in enumerate(batch["noise_length"]):
+            clip, expected = batch["noise"][n].numpy(), noise(batch["silhouette"][n, :length])
+            np.testing.assert_array_equal(clip[:length], expected)
+            assert not clip[length:].any()
 
 
 def test_rgb_arrays_are_resized_the_same_under_each_codec(roots):

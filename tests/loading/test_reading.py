@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 from ccgr_data import CCGR, DataError
 from ccgr_data.ingest import ingest
@@ -95,3 +96,13 @@ def test_a_sequence_replaced_under_an_open_dataset_is_named(root, tmp_path):
         with pytest.raises(DataError, match=f"{key} .* replaced or removed since"):
             ds[key]
     np.testing.assert_array_equal(ds[KEYS[1]]["silhouette"], trees.expected(KEYS[1], "silhouette"))
+
+
+@pytest.mark.cuda
+def test_many_passes_strand_no_gpu_memory(root):
+    ds, reserved = CCGR(root, frames=4), []
+    for _ in range(40):
+        list(ds.batches(64, device="cuda"))
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[4]
