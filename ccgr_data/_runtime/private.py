@@ -6,12 +6,27 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import torch
     from fsspec.asyn import AsyncFileSystem
 
 
 def before_threads_are_joined(call: Callable[[], object]) -> None:
     """Python 3.9 and later join a pool's threads at exit before they run `atexit` handlers."""
     threading._register_atexit(call)  # type: ignore[attr-defined]
+
+
+def shared_storage(size: int) -> "torch.UntypedStorage":
+    """Bytes in shared memory. In torch 2.6 to 2.13, the public `share_memory_` makes a copy."""
+    import torch
+
+    return torch.UntypedStorage._new_shared(size)
+
+
+def storage_on_file(descriptor: int, size: int) -> "torch.UntypedStorage":
+    """Shared memory on a copy of this descriptor. torch 2.6 to 2.13 receive tensors this way."""
+    import torch
+
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
 
 
 def s3_filesystems() -> list[object]:

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
+
+from ccgr_data.loading.shared_memory import shared_bytes
 
 _SPARES = 8
 _WATCHED = 128
@@ -21,7 +24,10 @@ class _Block(NamedTuple):
 
 
 class Memory:
-    """Gives uninitialised tensors, and reuses one's memory once nothing refers to it."""
+    """Gives uninitialised tensors, and reuses one's memory once nothing refers to it.
+
+    In a DataLoader worker they are in shared memory, which spares a copy on the way out.
+    """
 
     def __init__(self, largest_reused: float = math.inf) -> None:
         self._largest_reused = largest_reused
@@ -33,6 +39,8 @@ class Memory:
         if not size:
             return torch.empty(shape, dtype=dtype)
         capacity = 1 << (size - 1).bit_length()  # pages past `size` are never touched
+        if get_worker_info():
+            return shared_bytes(size, capacity).view(dtype).view(shape)
         with self._lock:
             data = self._take(capacity)
             lent = data[:size]

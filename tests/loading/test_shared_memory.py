@@ -1,6 +1,9 @@
-"""A DataLoader worker fills its memory again, but never under a batch that is in use."""
+"""A DataLoader worker fills its shared memory again, but never under a batch that is in use."""
 
+import os
+import sys
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +11,14 @@ import torch
 from torch.utils.data import DataLoader
 
 from ccgr_data import CCGR, collate
+from ccgr_data.loading import shared_memory
 from tests.loading.checks import digests
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reuses the memory")
+
+
+def file_of(tensor):
+    return os.fstat(tensor.untyped_storage()._get_shared_fd()).st_ino
 
 
 @pytest.fixture(params=sorted(torch.multiprocessing.get_all_sharing_strategies()))
@@ -33,3 +43,29 @@ def test_what_is_kept_of_a_batch_never_changes(root):
 def test_padding_is_zero_in_memory_that_was_used_before(root):
     loader = DataLoader(CCGR(root), 3, collate_fn=collate, num_workers=1)
     assert digests(loader) == digests(CCGR(root).batches(3))
+
+
+def test_workers_do_without_reuse_where_it_is_forbidden(root, monkeypatch):
+    def forbidden():
+        raise PermissionError
+
+    monkeypatch.setattr(shared_memory, "memory_file", forbidden)
+    assert digests(DataLoader(CCGR(root).batches(3), None, num_workers=1)) == digests(
+        CCGR(root).batches(3)
+    )
+
+
+@linux_only
+def test_a_worker_sends_many_batches_in_a_few_files(root):
+    loader = DataLoader(CCGR(root, frames=4).identity_batches(2, 3), None, num_workers=1)
+    assert len({file_of(batch["silhouette"]) for batch in islice(loader, 200)}) < 32
+
+
+@linux_only
+def test_batches_that_are_hoarded_leave_few_files_open(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
+    hoard = [shared_memory.shared_bytes(5, 8).fill_(number) for number in range(100)]
+    assert [data.tolist() for data in hoard] == [[number] * 5 for number in range(100)]
+    del hoard
+    targets = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    assert 0 < sum("memfd:ccgr" in target for target in targets) <= shared_memory._MOST_FILES
