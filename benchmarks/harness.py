@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice, repeat
 from typing import Any, TypeVar
 
+import numpy as np
+
 ROUNDS = 5
 
 T = TypeVar("T")
@@ -44,6 +46,11 @@ def per_item(make: Callable[[], Iterable[Any]], count: int, warm: int = 10) -> T
     return lambda: wall_and_cpu(make, count, warm)[0]
 
 
+def _touch_free_memory() -> None:
+    """A virtual machine's host takes back idle memory, and the first trial to use it would pay."""
+    np.ones(2**30, np.uint8)
+
+
 def take_turns(
     trials: Mapping[str, Callable[[], T]], rounds: int, budget: float = math.inf
 ) -> dict[str, list[T]]:
@@ -55,6 +62,7 @@ def take_turns(
     start = time.perf_counter()
     for done in range(1, rounds + 1):
         for name, trial in trials.items():
+            _touch_free_memory()
             results[name].append(trial())
         if done < rounds and (time.perf_counter() - start) * (done + 1) / done > budget:
             print(f"    Time allowed {done} of {rounds} rounds.")
