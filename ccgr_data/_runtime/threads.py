@@ -11,8 +11,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
@@ -90,20 +90,17 @@ def _report(call: Callable[[], R], outcome: SimpleQueue[tuple[R] | BaseException
 
 
 class _Pool:
-    """A ThreadPoolExecutor that runs tasks until it is stopped or its owner is dropped.
-
-    The executor has Python locks and finalizers, so a thread of its own makes, feeds and drops it.
-    """
+    """Threads that run tasks until they are stopped or their owner is dropped."""
 
     def __init__(self, owner: object, threads: int, spare: int) -> None:
         self._tasks: deque[Callable[[], None]] = deque()
         #: True for each task. Anything else ends the threads.
         self._signals: SimpleQueue[object] = SimpleQueue()
         self._owner = weakref.ref(owner, self._signals.put)
-        self._stopped, self._size = False, threads + spare
-        #: Held from the first task until the threads have ended.
-        self._running: _thread.LockType | None = None
-        #: A thread takes a turn to run a task, and lends it while it is `waiting`.
+        self._stopped = False
+        #: For each thread, a lock that is held until it ends.
+        self._running: list[_thread.LockType] = []
+        self._unstarted, self._spares = threads, iter(range(spare))
         self.turns: SimpleQueue[None] = SimpleQueue()
         for _ in range(threads):
             self.turns.put(None)
@@ -117,45 +114,46 @@ class _Pool:
             raise CancelledError
         self._tasks.append(task)
         self._signals.put(True)
-        if self._running is None:
-            running = threading.Lock()
-            running.acquire()
-            _pools.add(self)
-            # Thread.start waits on a lock written in Python, so a bare thread calls it for us.
-            _thread.start_new_thread(self._launch, (running,))
-            self._running = running
+        if self._unstarted:
+            self._unstarted -= 1
+            self._start_thread()
+
+    def start_spare(self) -> None:
+        if not self.abandoned and next(self._spares, None) is not None:
+            self._start_thread()
 
     def stop(self) -> None:
         self._stopped = True
         self._signals.put(False)
 
     def join(self) -> None:
-        if self._running:
-            with self._running:
+        for running in self._running:
+            with running:
                 pass
+
+    def _start_thread(self) -> None:
+        running = threading.Lock()
+        running.acquire()
+        _pools.add(self)
+        # Thread.start waits on a lock written in Python, so a bare thread calls it for us.
+        _thread.start_new_thread(self._launch, (running,))
+        self._running.append(running)
 
     def _launch(self, running: _thread.LockType) -> None:
         try:
-            threading.Thread(target=self._feed, args=[running], name="ccgr", daemon=False).start()
+            threading.Thread(target=self._serve, args=[running], name="ccgr", daemon=False).start()
         except RuntimeError:  # the system allows no more threads
-            self._feed(running)
+            self._serve(running)
 
-    def _feed(self, running: _thread.LockType) -> None:
-        with ThreadPoolExecutor(self._size, "ccgr") as executor:
-            while self._signals.get() is True:
-                try:
-                    executor.submit(self._run_oldest)
-                except RuntimeError:  # no more threads, or the interpreter is exiting
-                    self._run_oldest()
+    def _serve(self, running: _thread.LockType) -> None:
+        _this_thread.pool = self
+        while self._signals.get() is True:
+            self.turns.get()
+            self._tasks.popleft()()  # only now, so that the oldest task goes first
+            self.turns.put(None)
+        self._signals.put(False)  # for the next thread
         _pools.discard(self)
         running.release()
-
-    def _run_oldest(self) -> None:
-        _this_thread.pool = self
-        self.turns.get()
-        with suppress(IndexError):  # a submit that raised may have queued its call all the same
-            self._tasks.popleft()()
-        self.turns.put(None)
 
 
 @contextmanager
@@ -163,6 +161,7 @@ def waiting() -> Iterator[None]:
     """On a thread of `read_ahead`, let another have the core during this block."""
     pool: _Pool | None = getattr(_this_thread, "pool", None)
     if pool:
+        pool.start_spare()
         pool.turns.put(None)
     try:
         yield
