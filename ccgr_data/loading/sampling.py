@@ -17,7 +17,7 @@ from ccgr_data.loading.rows import Subset
 #: What decides the items of a stream, as plain values.
 StreamSettings = dict[str, str | int | None]
 
-# About a seventh of the work on a batch of images holds the GIL, so more threads would only queue.
+# Part of the work on a batch holds the GIL, so more threads would only queue for it.
 _MOST_THREADS = 8
 _MOST_THREADS_WITHOUT_IMAGES = 4
 

@@ -1,6 +1,6 @@
 """Reading many byte ranges of local files, which may be in memory, on a disk or across a network.
 
-1. What Linux can give from memory without waiting is read at once.
+1. While Linux can give them from memory without waiting, they are read at once.
 2. The kernel is told of all the other ranges, and fetches them side by side while they are read.
 3. If those reads are still slow, as where the advice is ignored, a pool of threads reads the rest.
 """
@@ -32,18 +32,16 @@ def read_files(
 ) -> list[int]:
     """Read the numbered spans into `members`, unchecked. Returns those that were read whole."""
     found: list[int] = []
-    cold: list[int] = []
     buffer, bounds, deadline = members.buffer, members.bounds, 0.0
 
     def read_from_memory(descriptor: int, number: int) -> bool:
-        target, size = buffer[bounds[number] : bounds[number + 1]], 0
+        target = buffer[bounds[number] : bounds[number + 1]]
         try:
-            size = os.preadv(descriptor, [target], spans[number].offset, os.RWF_NOWAIT)
-        except BlockingIOError:
-            pass
-        except OSError:  # network filesystems and tmpfs cannot tell
+            if os.preadv(descriptor, [target], spans[number].offset, os.RWF_NOWAIT) < len(target):
+                return False
+        except OSError:  # it would wait, or the filesystem cannot tell
             return False
-        (found if size == len(target) else cold).append(number)
+        found.append(number)
         return True
 
     def advise(descriptor: int, number: int) -> bool:
@@ -72,12 +70,10 @@ def read_files(
         are_many_and_small = len(rest) > 32 and len(members.data) < 2**17 * len(members)
         with _one_reader.get() if are_many_and_small else nullcontext():
             rest = visit(rest, read_from_memory)
-    if rest := cold + rest:
-        with waiting() if cold else nullcontext():
-            if len(rest) > 1 and hasattr(os, "posix_fadvise"):
-                visit(rest, advise)
-            deadline = perf_counter() + 4 * _SLOW_READ  # one long pause may be a wait for a core
-            rest = visit(rest, read_unless_slow)
+    if len(rest) > 1 and hasattr(os, "posix_fadvise"):
+        visit(rest, advise)
+    deadline = perf_counter() + 4 * _SLOW_READ  # one long pause may be a wait for a core
+    rest = visit(rest, read_unless_slow)
     if rest:
         size = -(-len(rest) // _THREADS)
         parts = (rest[start : start + size] for start in range(0, len(rest), size))
