@@ -1,10 +1,14 @@
 import errno
+import hashlib
+import json
 import os
 import shutil
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from filelock import FileLock
@@ -16,7 +20,7 @@ from ccgr_data.training.run.checkpoint import load_checkpoint
 from tests.training.helpers import TINY, make_store, tiny
 
 # Written by releases, after a step or two on noise. Never regenerate them.
-FORMAT_1, FORMAT_2 = (Path(__file__).with_name(f"format-{number}.pt") for number in (1, 2))
+FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).with_name(f"format-{n}.pt") for n in (1, 2, 3))
 UNSCORED = Settings(device="cpu", score=False)
 
 
@@ -26,8 +30,15 @@ def files(folder):
 
 @pytest.fixture(scope="module")
 def old_store(walkers, tmp_path_factory):
-    """The same members as the store that the released checkpoints trained on."""
+    """The store that the old checkpoints trained on: zstd members, and an index in format 2."""
     ingest([walkers.parent / "tree"], folder := tmp_path_factory.mktemp("zstd"), codec="zstd")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    entry = manifest["modalities"]["silhouette"]["index"]
+    path = folder / entry["path"]
+    pq.write_table(pq.read_table(path).drop_columns("content_checksum"), path)
+    data = path.read_bytes()
+    entry.update(size=len(data), sha256=hashlib.sha256(data).hexdigest(), checksum=zlib.crc32(data))
+    (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
 
 
@@ -42,6 +53,7 @@ def finished(walkers, tmp_path):
     [
         (FORMAT_1, [0.169754, 0.236669, -0.207205, -1.150898]),
         (FORMAT_2, [0.219221, -0.024701, -0.215090, -0.829186]),
+        (FORMAT_3, [-1.799206, -1.340036, -0.892872, 0.020982]),
     ],
 )
 def test_a_released_checkpoint_gives_the_embeddings_that_it_always_gave(path, expected):
@@ -56,6 +68,12 @@ def test_a_format_2_checkpoint_keeps_its_history_and_resumes(old_store, tmp_path
     run = load_checkpoint(tmp_path).run
     assert [line["step"] for line in read_log(tmp_path)] == [3]
     assert (run.start.seen.real, run.extensions) == ((1, 2, 3), ((1, 1), (2, 2)))
+
+
+def test_a_format_3_checkpoint_resumes_under_any_codec(old_store, tmp_path):
+    shutil.copy(FORMAT_3, tmp_path / "checkpoint.pt")
+    train(tiny(width=1 / 128, steps=3), tmp_path, old_store, settings=Settings(log_every=1))
+    assert [line["step"] for line in read_log(tmp_path)] == [3]
 
 
 def test_a_format_1_checkpoint_resumes(old_store, tmp_path):
