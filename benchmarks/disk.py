@@ -43,7 +43,7 @@ def identity_batches(inputs: Inputs) -> None:
     if inputs.with_peers:
         warm_up(folder := peers.memory_map(inputs, "dense"))
         trials["floor: a memory map"] = per_item(partial(peers.mapped, folder, cores()), job.count)
-    times = run_race(inputs, trials, budget=40)
+    times = run_race(inputs, trials, 3)
     headline(inputs, "Identity batches", times, "ours, lz4", "pickles", 3)
     headline(inputs, "On one thread", times, "1 thread: ours, lz4", "pickles, 0 workers", 1.8)
     headline(inputs, "As float32", times, "float32: ours, lz4", "float32: pickles", 4)
@@ -52,7 +52,7 @@ def identity_batches(inputs: Inputs) -> None:
 def long_sequences(inputs: Inputs) -> None:
     trials = our_trials(inputs, "long", Job("", inputs.count(100)))
     trials |= pickle_trials(inputs, "long", [0, cores(), cores() + 1], inputs.count(30))
-    times = run_race(inputs, trials, budget=15)
+    times = run_race(inputs, trials, 3)
     headline(inputs, "Sequences of 110 frames", times, "ours, lz4", "pickles", 3.5)
 
 
@@ -74,7 +74,7 @@ def shuffled_pass(inputs: Inputs) -> None:
             loaders[f"LitData, {name}"] = peers.litdata_loader(chunks, kind, workers)
     job = Job("", -(-sequences // 128), warm=0, stream="pass")
     trials = _whole_passes(loaders, sequences) | our_trials(inputs, "dense", job, release=["zstd"])
-    times = run_race(inputs, trials, 3, budget=60)
+    times = run_race(inputs, trials, 3, budget=100)
     headline(inputs, "A shuffled pass", times, "ours, lz4", "LitData", 3)
     headline(inputs, "A shuffled pass", times, "ours, lz4", "webdataset", 3)
 

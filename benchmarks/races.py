@@ -29,6 +29,16 @@ def warm_up(folder: Path) -> None:
                 pass
 
 
+def warm_trial(folder: Path, trial: Trial) -> Trial:
+    """The trial, each time after warming the folder: some systems drop idle pages in seconds."""
+
+    def warming() -> float:
+        warm_up(folder)
+        return trial()
+
+    return warming
+
+
 def cold_trial(folder: Path, trial: Trial) -> Trial:
     """The trial, each time after the folder has been dropped from the page cache."""
     os.sync()  # pages that are not yet written cannot be dropped
@@ -53,13 +63,11 @@ def our_trials(
     disk: str = "local",
 ) -> dict[str, Trial]:
     """The job on warm stores, for each of `Inputs.contenders`."""
-    contenders = inputs.contenders(kinds, release, disk)
-    for kind in {kind for _, kind in contenders.values()}:
-        warm_up(inputs.store(shape, kind))
-    return {
-        label + name: contender.trial(job._replace(root=str(inputs.store(shape, kind))))
-        for name, (contender, kind) in contenders.items()
-    }
+    trials = {}
+    for name, (contender, kind) in inputs.contenders(kinds, release, disk).items():
+        root = inputs.store(shape, kind)
+        trials[label + name] = warm_trial(root, contender.trial(job._replace(root=str(root))))
+    return trials
 
 
 def pickle_trials(
@@ -76,14 +84,12 @@ def pickle_trials(
     if not inputs.with_peers:
         return {}
     tree, trials = inputs.pickles(shape), {}
-    if not cold:
-        warm_up(tree)
     for workers in counts:
         loader = partial(pickle_loader, tree, workers, floats, delay, rgb=shape == "rgb")
         loader()  # lists the tree, which is not timed
         trial = per_item(loader, batches, warm=0 if cold else 2 * workers + 2)
         name = f"{'float32: ' * floats}pickles, {workers} workers"
-        trials[name] = cold_trial(tree, trial) if cold else trial
+        trials[name] = (cold_trial if cold else warm_trial)(tree, trial)
     return trials
 
 

@@ -37,7 +37,8 @@ def lowest_hashes(codes: Codes, salt: int, count: int) -> Codes:
 def preset_mask(name: str, codes: Codes, stored: Codes) -> NDArray[np.bool_]:
     """Which of `codes` the preset takes. A draw is made from `stored`: all that a store holds."""
     if name in DRAWS:
-        return np.isin(codes, lowest_hashes(stored, int(name[1]), _DRAWN_PER_SUBJECT))
+        drawn = lowest_hashes(stored, int(name[1]), _DRAWN_PER_SUBJECT)
+        return np.isin(codes, drawn, kind="table")
     if name == "C":
         return np.ones(len(codes), np.bool_)
     covariates = ("NM", "BG", "CL") if name == "A" else _NESTED[: int(name.partition("-")[2])]

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from ccgr_data.catalog.presets import DRAWS
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
 from ccgr_data.store.format.index import Rows
@@ -19,6 +20,8 @@ def select_rows(
     Also returns, for each modality that some selected sequences lack, how many do.
     """
     tables, stored = {}, cache(store.codes)
+    if selection.values.get("preset", [None])[0] in DRAWS:
+        stored()  # now, so that two indexes are never in memory at once
     for modality in modalities:
         rows = store.rows(modality)
         try:

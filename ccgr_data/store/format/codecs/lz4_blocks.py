@@ -48,8 +48,8 @@ _BLOCK_SIZES = {
     2**20: lz4.frame.BLOCKSIZE_MAX1MB,
     2**22: lz4.frame.BLOCKSIZE_MAX4MB,
 }
-# Higher levels decode a little faster, but would make ingest slower than it is with zstd.
-_LEVEL = 5
+# Higher levels save a few percent of the bytes, but make ingest slower than it is with zstd.
+_LEVEL = 3
 # A block that shrinks less than this is stored as it is, and can be read straight into a batch.
 _WORTH_COMPRESSING = 7 / 8
 
