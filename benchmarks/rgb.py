@@ -83,7 +83,7 @@ class Inputs:
 def _write_video(path: Path, frames: list[np.ndarray]) -> None:
     with av.open(str(path), "w", "avi") as file:
         stream = file.add_stream("mpeg4", 25, {"g": "12", "qmin": "3", "qmax": "3"})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         for frame in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "bgr24")))
         file.mux(stream.encode())

@@ -31,7 +31,8 @@ def avi(clip):
     buffer = io.BytesIO()
     with av.open(buffer, "w", "avi") as file:
         stream = file.add_stream("ffv1", 25)  # lossless
-        stream.height, stream.width, stream.pix_fmt = *clip.shape[2:], "bgr0"
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *clip.shape[2:], "bgr0"
         for frame in clip:
             image = np.ascontiguousarray(frame.transpose(1, 2, 0))
             file.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))

@@ -53,7 +53,8 @@ def encode(
     buffer = io.BytesIO()
     with av.open(Pipe(buffer) if piped else buffer, "w", "avi") as file:
         stream = file.add_stream(codec, 25, {"g": "12", **(options or {})})
-        stream.height, stream.width, stream.pix_fmt = 48, 72, pixels
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = 48, 72, pixels
         audio = file.add_stream("pcm_s16le", 8000, layout="mono") if sound else None
         for number in range(frames):
             image, left, width = np.zeros((48, 72, 3), np.uint8), number % 40, 12 + number % 40 // 2
@@ -177,6 +178,12 @@ def test_a_bad_video_is_named(damage, cause):
 @pytest.mark.parametrize("tail", [bytes(512), b"a signature of some program"])
 def test_bytes_after_a_whole_video_are_harmless(tail):
     assert count_frames(video() + tail) == FRAMES
+
+
+def test_metadata_in_another_encoding_than_utf8_is_harmless():
+    before, software, after = video().partition(b"Lavf")
+    assert software and b"ISFT" in before
+    assert count_frames(before + "步态".encode("gbk") + after) == FRAMES
 
 
 @settings(max_examples=150)

@@ -152,7 +152,7 @@ def _by_seeking(member: Member, stream: Any, numbers: list[int]) -> Iterator[Any
     several times for each.
     """
     av, index, decoder = require("av", "rgb"), stream.index_entries, stream.codec_context
-    size, position = (stream.height, stream.width), 0  # the next frame to decode
+    size, position = _frame_size(stream), 0  # the next frame to decode
     for number in takewhile(lambda number: number < len(index), numbers):
         key_frame = index.search_timestamp(index[number].timestamp)
         if jumped := key_frame > position:
@@ -177,10 +177,14 @@ def _by_seeking(member: Member, stream: Any, numbers: list[int]) -> Iterator[Any
 
 
 def _all_frames(stream: Any) -> Iterator[Any]:
-    size = (stream.height, stream.width)
+    size = _frame_size(stream)
     for count, frame in enumerate(stream.container.decode(stream), 1):
         _check_length(count, size)
         yield _checked(frame, size)
+
+
+def _frame_size(stream: Any) -> tuple[int, int]:
+    return stream.codec_context.height, stream.codec_context.width
 
 
 def _checked(frame: Any, size: tuple[int, int]) -> Any:
@@ -220,14 +224,16 @@ def _opened(member: Member) -> Iterator[Any]:
     """The first video stream. FFmpeg's errors become DataErrors."""
     av = require("av", "rgb")
     options = {"max_pixels": str(MAX_BYTES // 16)}
+    # Before version 19, PyAV raises on a title that is not UTF-8, unless it is told not to.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # Naming the format keeps FFmpeg from treating the bytes as a playlist of other files.
-        with av.open(_File(member), "r", "avi", options, metadata_errors="ignore") as video:
+        with av.open(_File(member), "r", format="avi", options=options, **lenient) as video:
             if not video.streams.video or video.streams.video[0].codec_context is None:
                 raise DataError("has no video stream that FFmpeg can decode")
             stream = video.streams.video[0]
-            stream.thread_count = 1  # sequences are decoded side by side already
-            _check_length(len(stream.index_entries), (stream.height, stream.width))
+            stream.codec_context.thread_count = 1  # sequences are decoded side by side already
+            _check_length(len(stream.index_entries), _frame_size(stream))
             yield stream
     except MemoryError:
         raise
