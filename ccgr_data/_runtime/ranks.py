@@ -22,6 +22,13 @@ class Rank(NamedTuple):
     rank: int
     world_size: int
 
+    def gather(self, value: T, group: Any = None) -> list[T]:
+        """Every rank's value. `ALONE` waits for no other, even inside a process group."""
+        return gather(value, group) if self.world_size > 1 else [value]
+
+
+ALONE = Rank(0, 1)
+
 
 def _process_group() -> Any:
     """torch.distributed if it has a process group, else None. Never imports torch."""
@@ -35,7 +42,7 @@ def current_rank() -> Rank:
         return Rank(dist.get_rank(), dist.get_world_size())
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return Rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    return Rank(0, 1)
+    return ALONE
 
 
 def started_by_slurm() -> bool:

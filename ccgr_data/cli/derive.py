@@ -61,11 +61,11 @@ def command(
     from ccgr_data.ingest import derive, remove_derived
     from ccgr_data.modalities import modalities_named
 
-    leader = current_rank().rank == 0
+    is_rank0 = current_rank().rank == 0
     if remove:
         if inputs or function or replace or filters:
             raise UsageError("--remove deletes the whole modality, and takes no other option.")
-        if leader:
+        if is_rank0:
             remove_derived(root, name)
             stderr.print(f"Removed {name}.")
         return
@@ -95,5 +95,5 @@ def command(
         rgb_fit=rgb_fit,
         **filters,
     )
-    if leader:
+    if is_rank0:
         stderr.print(str(report))

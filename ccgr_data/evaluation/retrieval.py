@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.ranks import Rank, gather
+from ccgr_data._runtime.ranks import Rank
 from ccgr_data.evaluation.distances import (
     CACHE_BYTES,
     Points,
@@ -110,7 +110,7 @@ def rank_probes(
             found = rank_block(some, gallery, _cached_if_small(partial(tiles, some), tile_bytes))
             results.append(found.cpu().numpy())
             advance(len(some.numbers))
-    shares = gather(results) if rank.world_size > 1 else [results]
+    shares = rank.gather(results)
     return np.concatenate([block for share in shares for block in share])[np.argsort(order)]
 
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import reduce
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from ccgr_data._runtime.devices import Device
 from ccgr_data._runtime.files import AnyPath
-from ccgr_data._runtime.ranks import Rank, gather, joined
+from ccgr_data._runtime.ranks import ALONE, Rank, joined
 from ccgr_data.catalog import Person
 from ccgr_data.catalog.keys import CELLS
 from ccgr_data.catalog.names import choose
@@ -36,9 +35,6 @@ from ccgr_data.evaluation.report.report import AnyReport, DatasetReport, GridRep
 from ccgr_data.evaluation.retrieval import Entries, rank_probes, retrieval_columns, whole_gallery
 from ccgr_data.evaluation.test_set import CCGRTestSet, Gallery, as_texts
 from ccgr_data.evaluation.tiles import count_hits, float32_is_accurate
-
-T = TypeVar("T")
-_ALONE = Rank(0, 1)
 
 
 def evaluate(
@@ -114,7 +110,7 @@ def evaluate(
     }
 
     target, rows = device_for(array, device), test_set.rows
-    with joined() if distributed else nullcontext(_ALONE) as rank, full_precision(target):
+    with joined() if distributed else nullcontext(ALONE) as rank, full_precision(target):
         points = Points(
             array,
             rows,
@@ -123,7 +119,7 @@ def evaluate(
             flatten=flatten,
             device=target,
         )
-        if len(set(_gather(repr((facts, precision, points.largest)), rank))) > 1:
+        if len(set(rank.gather(repr((facts, precision, points.largest))))) > 1:
             raise UsageError(
                 "Every rank must pass the same embeddings, keys and options, but they differ. "
                 "Gather the embeddings first, or leave out distributed=True to score each alone."
@@ -158,21 +154,17 @@ def _find_protocol(
     return chosen
 
 
-def _gather(value: T, rank: Rank) -> list[T]:
-    return gather(value) if rank.world_size > 1 else [value]
-
-
 def _score_grid(
     test_set: CCGRTestSet, points: Points, precision: str | None, rank: Rank
 ) -> dict[str, object]:
     codes, is_probe, easy = test_set.codes, test_set.is_probe, test_set.protocol == "easy"
     grid = Grid(codes, is_probe, points.values, easy=easy)
     if not precision:
-        is_accurate = all(_gather(float32_is_accurate(points, grid.members), rank))
+        is_accurate = all(rank.gather(float32_is_accurate(points, grid.members)))
         precision = "float32" if is_accurate else "float64"
     dtype = getattr(torch, precision)
     share = count_hits(points, grid.members, grid.wanted, grid.columns, dtype, rank)
-    hits = grid.by_sequence(reduce(np.add, _gather(share, rank)))
+    hits = grid.by_sequence(reduce(np.add, rank.gather(share)))
     columns, tables = grid_averages(hits, codes, is_probe, easy=easy)
     table = probe_table(codes[is_probe], test_set.people, columns)
     return {"precision": precision, **tables, **headline_fields(table), **by_person(table)}
@@ -240,7 +232,7 @@ def retrieval_scores(
             Entries.of_one_view(points, rows, np.array([number_of[label] for label in enrolled])),
             whole_gallery,
             torch.float64,
-            _ALONE,
+            ALONE,
         )
     columns = retrieval_columns(results, pa.array)
     names = [str(enrolled[row]) for row in columns["nearest_true"].to_pylist()]

@@ -14,16 +14,15 @@ import numpy as np
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.filters import FILTERS, Filters, Names
 from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.ranks import Rank
+from ccgr_data._runtime.ranks import ALONE, Rank
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data._runtime.user_code import describe, digest_of
 from ccgr_data.catalog.keys import CELLS, Codes, format_key, parse_key
 from ccgr_data.catalog.names import unknown
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest import compatibility
-from ccgr_data.ingest.ingest import ALONE, writable
+from ccgr_data.ingest.ingest import writable
 from ccgr_data.ingest.report import DeriveReport
-from ccgr_data.ingest.source.listing import from_all
 from ccgr_data.ingest.write import names
 from ccgr_data.ingest.write.commit import remove_all
 from ccgr_data.ingest.write.shards import Builder, Job, Offered, Outcome, encode
@@ -99,7 +98,7 @@ def derive(
         applied(function, device) as apply,
         updating(location, rank) as update,
     ):
-        if len(set(from_all(rank, code.digest))) > 1:
+        if len(set(rank.gather(code.digest))) > 1:
             raise UsageError(
                 f"{code.name} differs between the ranks. Seed any random weights, and pass the "
                 "device to derive rather than keeping it in the function."
@@ -127,12 +126,12 @@ def derive(
             if rank.rank == first // CELLS % rank.world_size:
                 known[first] = apply(ds[format_key(first)], sources)
             described = [_description(array, picture, made_by) for array in known.values()]
-            [kept] = chain.from_iterable(from_all(rank, described))
+            [kept] = chain.from_iterable(rank.gather(described))
         modality, codec = Derived(name, kept), compatibility.codec_for(location, store, None)
 
         builder = Builder(update.location, store, codec, replace=True, from_scratch=replace)
         built = _build(store, builder, codec, modality, missing, results, known, rank)
-        outcomes = [outcome for own in from_all(rank, built) for outcome in own]
+        outcomes = [outcome for own in rank.gather(built) for outcome in own]
         if lost := [fault for outcome in outcomes for fault in outcome.left_out.faults]:
             raise DataError(
                 f"The stored {name} of {lost[0].key} is lost. Give --replace to make it again."

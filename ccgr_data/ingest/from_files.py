@@ -9,7 +9,7 @@ from ccgr_data._runtime.ranks import Rank
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.source.convert import Video, read_copies
 from ccgr_data.ingest.source.faults import LeftOut, gap
-from ccgr_data.ingest.source.listing import Listing, ShardFiles, from_all, survey
+from ccgr_data.ingest.source.listing import Listing, ShardFiles, survey
 from ccgr_data.ingest.write.shards import Job, Offered, encode
 from ccgr_data.modalities import MODALITIES, Modality
 from ccgr_data.modalities.derived import Derived, Description, Undescribed, is_picture
@@ -59,7 +59,7 @@ class FileSource:
                     "--remove` first."
                 )
             return stored
-        firsts = [first for first in from_all(self._rank, self._first_array(name)) if first]
+        firsts = [first for first in self._rank.gather(self._first_array(name)) if first]
         if not firsts:
             return Undescribed(name)  # every file will be named as a fault
         return Derived(name, min(firsts, key=lambda first: first[0])[1])

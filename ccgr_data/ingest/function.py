@@ -10,7 +10,7 @@ import torch
 
 from ccgr_data._runtime.devices import Device, compute_device, existing_device
 from ccgr_data._runtime.progress import stderr
-from ccgr_data._runtime.ranks import Rank, current_rank, joined
+from ccgr_data._runtime.ranks import ALONE, Rank, current_rank, joined
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.modalities.base import Array
 from ccgr_data.modalities.derived import Undescribed
@@ -25,7 +25,7 @@ def sharing_ranks(distributed: bool | None) -> AbstractContextManager[Rank]:
     """The ranks that share the work. A caller with its own process group must say whether to."""
     rank = current_rank()
     if distributed is False or rank.world_size == 1:
-        return nullcontext(Rank(0, 1))
+        return nullcontext(ALONE)
     if distributed is None and torch.distributed.is_initialized():
         raise UsageError(
             "Inside a process group, pass distributed=True if every rank calls derive, or "

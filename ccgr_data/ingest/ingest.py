@@ -9,7 +9,7 @@ from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.files import AnyPath
 from ccgr_data._runtime.filters import Names
 from ccgr_data._runtime.progress import progress, stderr
-from ccgr_data._runtime.ranks import Rank
+from ccgr_data._runtime.ranks import ALONE, Rank
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.selection import as_list
@@ -21,7 +21,7 @@ from ccgr_data.ingest.from_store import StoreSource, as_store
 from ccgr_data.ingest.report import IncompleteIngestError, IngestReport
 from ccgr_data.ingest.source.archives import open_source
 from ccgr_data.ingest.source.faults import describe_faults
-from ccgr_data.ingest.source.listing import Listing, from_all
+from ccgr_data.ingest.source.listing import Listing
 from ccgr_data.ingest.subject_table import read_demographics
 from ccgr_data.ingest.write.commit import existing_store
 from ccgr_data.ingest.write.shards import Builder, Job, Outcome
@@ -35,7 +35,6 @@ from ccgr_data.store.partition import Partition, read_partition
 from ccgr_data.store.urls import DEMO, Root, root_url
 
 Source = AnyPath | Location
-ALONE = Rank(0, 1)
 
 
 def ingest(
@@ -64,7 +63,7 @@ def ingest(
     `IncompleteIngestError` is raised, unless `skip_bad` accepts the gaps. With a `rank`, every rank
     of the process group must make this call.
     """
-    leader = rank.rank == 0
+    is_rank0 = rank.rank == 0
     given = [sources] if isinstance(sources, str | os.PathLike | Location) else list(sources)
     location = writable(root, storage_options)
     codec = None if codec is None else choose("codec", codec, CODECS)
@@ -72,7 +71,7 @@ def ingest(
     if isinstance(people, str | os.PathLike):
         table = read_demographics(people, encoding)
         people = table.people
-        if leader:
+        if is_rank0:
             stderr.print(str(table))
     if isinstance(partition, str | os.PathLike):
         partition = read_partition(partition)
@@ -110,22 +109,22 @@ def ingest(
         }
 
         builder = Builder(update.location, store, chosen, replace=replace)
-        built = _build(source, modalities, chosen, builder, location, show=leader)
-        outcomes = [outcome for own in from_all(rank, built) for outcome in own]
+        built = _build(source, modalities, chosen, builder, location, show=is_rank0)
+        outcomes = [outcome for own in rank.gather(built) for outcome in own]
         changed = sum(outcome.shard is not None for outcome in outcomes)
         faults = [*found.faults, *(fault for one in outcomes for fault in one.left_out.faults)]
-        faults += [gap for own in from_all(rank, source.without_copy(update.lost)) for gap in own]
+        faults += [gap for own in rank.gather(source.without_copy(update.lost)) for gap in own]
         faults.sort(key=lambda gap: gap.source)
         if store is None and not changed:
             raise _nothing_stored(given, location, faults)
-        if leader:
+        if is_rank0:
             gaps = [*_copied_gaps(source.manifest, store), *(faults if skip_bad else ())]
             update.commit(modalities, chosen, outcomes, gaps=gaps, **facts)
 
-    if leader and faults:
+    if is_rank0 and faults:
         stderr.print("\n".join(describe_faults(faults)))
     other_forms = [path for outcome in outcomes for path in outcome.left_out.ignored]
-    if leader and other_forms:
+    if is_rank0 and other_forms:
         stderr.print(_describe_other_forms(outcomes))
     report = IngestReport(
         root=str(location),

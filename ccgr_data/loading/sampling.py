@@ -6,7 +6,7 @@ from functools import cached_property
 from torch.utils.data import get_worker_info
 
 from ccgr_data._runtime.cores import cores
-from ccgr_data._runtime.ranks import Rank, current_rank
+from ccgr_data._runtime.ranks import ALONE, Rank, current_rank
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
 from ccgr_data.interop.frameworks import called_by_accelerate
@@ -25,7 +25,7 @@ _MOST_THREADS_WITHOUT_IMAGES = 4
 def this_worker() -> Rank:
     """This process's place among a DataLoader's workers."""
     worker = get_worker_info()
-    return Rank(worker.id, worker.num_workers) if worker else Rank(0, 1)
+    return Rank(worker.id, worker.num_workers) if worker else ALONE
 
 
 def default_threads(subset: Subset) -> int:

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from ccgr_data._runtime.devices import Device, compute_device
 from ccgr_data._runtime.progress import stderr
-from ccgr_data._runtime.ranks import current_rank, gather, joined
+from ccgr_data._runtime.ranks import current_rank, joined
 from ccgr_data.errors import CCGRError, UsageError
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ class Replicas:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's plain value."""
-        return gather(value, self._group) if self.rank.world_size > 1 else [value]
+        return self.rank.gather(value, self._group)
 
     def average_gradients(self) -> None:
         """A weight that no rank has used keeps no gradient, so the optimizer leaves it alone."""

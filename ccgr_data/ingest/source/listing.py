@@ -7,12 +7,12 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from itertools import groupby, pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.ranks import Rank, gather
+from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.keys import CELLS, Codes, parse_key
 from ccgr_data.errors import DataError
 from ccgr_data.ingest.source import paths as layout
@@ -20,8 +20,6 @@ from ccgr_data.ingest.source.archives import Entry, Source, SourceFile
 from ccgr_data.ingest.source.faults import gap, printable
 from ccgr_data.modalities import COMPANIONS
 from ccgr_data.store.format.manifest import Gap
-
-T = TypeVar("T")
 
 #: A source's number, and a folder in it.
 Folder = tuple[int, str]
@@ -225,17 +223,12 @@ class Listing:
         self.faults[number, blamed] = gap(blamed, cause, modality, code)
 
 
-def from_all(rank: Rank, value: T) -> list[T]:
-    """Each rank's value. One process may ingest alone even inside a process group."""
-    return gather(value) if rank.world_size > 1 else [value]
-
-
 def survey(listing: Listing, rank: Rank, *, list_ignored: bool) -> Survey:
     """Scan this rank's share, and merge the results. Every rank must call this."""
     with progress("Listing", None, show=rank.rank == 0) as advance:
         listing.scan(advance)
     subjects: dict[Folder, set[int]] = defaultdict(set)
-    for share in from_all(rank, listing.subjects):
+    for share in rank.gather(listing.subjects):
         for folder, found in share.items():
             subjects[folder] |= found
     ignored, names = 0, []
@@ -243,14 +236,14 @@ def survey(listing: Listing, rank: Rank, *, list_ignored: bool) -> Survey:
         ignored += 1
         if list_ignored:
             names.append(name)
-    faults = {place: gap for own in from_all(rank, listing.faults) for place, gap in own.items()}
+    faults = {place: gap for own in rank.gather(listing.faults) for place, gap in own.items()}
     return Survey(
-        files=sum(from_all(rank, listing.files)),
-        size=sum(from_all(rank, listing.size)),
-        codes=np.concatenate(from_all(rank, listing.codes())),
-        modalities=set[str]().union(*from_all(rank, listing.modalities)),
-        synthetic=set[bool]().union(*from_all(rank, listing.synthetic)),
+        files=sum(rank.gather(listing.files)),
+        size=sum(rank.gather(listing.size)),
+        codes=np.concatenate(rank.gather(listing.codes())),
+        modalities=set[str]().union(*rank.gather(listing.modalities)),
+        synthetic=set[bool]().union(*rank.gather(listing.synthetic)),
         faults=list(faults.values()),
-        ignored=sum(from_all(rank, ignored)),
-        ignored_files=sorted(name for own in from_all(rank, names) for name in own),
+        ignored=sum(rank.gather(ignored)),
+        ignored_files=sorted(name for own in rank.gather(names) for name in own),
     )

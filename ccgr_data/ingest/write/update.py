@@ -10,7 +10,6 @@ from ccgr_data._runtime.progress import stderr
 from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.keys import Codes, parse_key
 from ccgr_data.errors import LostError
-from ccgr_data.ingest.source.listing import from_all
 from ccgr_data.ingest.source.paths import packed_codes
 from ccgr_data.ingest.write.commit import (
     commit,
@@ -40,7 +39,7 @@ def updating(location: Location, rank: Rank) -> Iterator["Update"]:
         if rank.rank == 0:
             location = stack.enter_context(locked(location))
             lost = repair(location)
-        lost = from_all(rank, lost)[0]  # and no rank writes before the root is locked
+        lost = rank.gather(lost)[0]  # and no rank writes before the root is locked
         update = Update(location, lost)
         try:
             yield update
@@ -48,7 +47,7 @@ def updating(location: Location, rank: Rank) -> Iterator["Update"]:
             if current_manifest(location) != (update.store and update.store.manifest):
                 raise taken_over(location) from None
             raise
-        from_all(rank, None)
+        rank.gather(None)
 
 
 class Update:

@@ -55,7 +55,7 @@ class Packed(Sequence[memoryview]):
         return self.buffer[self.bounds[number] : self.bounds[number + 1]]
 
 
-def gather(
+def take_pieces(
     buffer: memoryview, bounds: NDArray[np.int64], numbers: NDArray[np.int64]
 ) -> tuple[memoryview, memoryview]:
     """The numbered pieces of a buffer, copied end to end without the GIL, and their new bounds.

@@ -25,7 +25,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from ccgr_data.errors import DataError
 from ccgr_data.modalities.base import Array
 from ccgr_data.store.format.limits import MAX_BYTES
-from ccgr_data.store.format.packed import Member, Packed, gather
+from ccgr_data.store.format.packed import Member, Packed, take_pieces
 
 #: Smaller frames, such as poses, are quicker to decode all at once, and get no table.
 MIN_FRAME_BYTES = 1024
@@ -240,7 +240,7 @@ class Blocks(NamedTuple):
         # The first member's head, piece 0, goes around each group as its spare bytes.
         marks = [*range(0, picks.size, step * picks.shape[1]), picks.size]
         pieces = np.insert((picks + (self.heads[:, None] + 1)).ravel(), marks, 0)
-        blocks, bounds = gather(self.buffer, self.bounds, pieces)
+        blocks, bounds = take_pieces(self.buffer, self.bounds, pieces)
         for group, (first, last) in enumerate(pairwise(marks), 1):
             start, stop = bounds[first + group], bounds[last + group]
             own = blocks[start - _HEADER_BYTES : stop + len(_END_MARK)]
