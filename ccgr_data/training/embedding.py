@@ -114,7 +114,7 @@ def embed_model(
     if isinstance(ds, SequenceFolder):
         _refuse_missing_transform(run, "Call embed(run, out, folder, settings=...) with it.")
         ds = ds.prepared(**preparation(recipe or _own_recipe(model, ds.modality), run))
-    source = source_of(ds, model, Settings())
+    source = source_of(ds, model, run, Settings())
     provenance = Provenance(
         model=name_of(type(model)),
         trained_on=None if trained_on is None else tuple(trained_on),
@@ -167,7 +167,7 @@ def write_trained(
     settings: Settings,
 ) -> int:
     """Embed with the checkpoint at `location`, in a file that names its run and step."""
-    run, source = trained.run, source_of(ds, trained.model, settings)
+    run, source = trained.run, source_of(ds, trained.model, trained.run, settings)
     seen = trained.seen.among(synthetic=ds.synthetic if isinstance(ds, CCGR) else False)
     is_known = trained.seen.complete or (isinstance(ds, CCGR) and set(seen) & set(ds.subjects))
     provenance = Provenance(

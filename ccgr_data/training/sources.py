@@ -12,6 +12,7 @@ from ccgr_data.errors import UsageError
 from ccgr_data.interop import SequenceFolder
 from ccgr_data.loading import Sample
 from ccgr_data.modalities import MODALITIES, Modality
+from ccgr_data.modalities.derived import Derived
 from ccgr_data.training.models.declaration import declaration_of
 from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.run.record import Run
@@ -33,7 +34,7 @@ class Source(NamedTuple):
         return {"modality": ",".join(self.modalities), **self.where}
 
 
-def source_of(ds: Any, model: nn.Module, settings: Settings) -> Source:
+def source_of(ds: Any, model: nn.Module, run: Run | None, settings: Settings) -> Source:
     if isinstance(ds, CCGR):
         samples, options = ds.samples(threads=settings.threads), scoring_options(model, ds)
         where = {"root": ds.root}
@@ -48,8 +49,8 @@ def source_of(ds: Any, model: nn.Module, settings: Settings) -> Source:
         return Source(own, len(ds), modalities, metric, where, may_skip=ds.skip_bad)
 
     first: Any = ds[0] if isinstance(ds, Sized) and hasattr(ds, "__getitem__") and len(ds) else None
-    names = [name for name in MODALITIES if isinstance(first, Mapping) and name in first]
-    if not (names and "key" in first):
+    modalities = _modalities_in(first, run) if isinstance(first, Mapping) else {}
+    if not (modalities and "key" in first):
         raise UsageError(
             "embed_model takes a CCGR, a SequenceFolder, or a map-style dataset whose samples are "
             f'dicts with a "key" and frames under a name such as "silhouette"; got {ds!r:.80}.'
@@ -57,7 +58,15 @@ def source_of(ds: Any, model: nn.Module, settings: Settings) -> Source:
     rank, world_size = current_rank()
     own = map(ds.__getitem__, range(rank, len(ds), world_size))
     where = {} if "walk" in first else {"dataset": type(ds).__name__}  # only CCGR has walks
-    return Source(own, len(ds), {name: MODALITIES[name] for name in names}, metric, where)
+    return Source(own, len(ds), modalities, metric, where)
+
+
+def _modalities_in(sample: Mapping[str, Any], run: Run | None) -> dict[str, Modality]:
+    """The run's modalities if the sample has them all, or else the built-in ones that it has."""
+    if run and all(name in sample for name in run.recipe.modalities):
+        derived = {name: Derived(name, description) for name, description in run.derived.items()}
+        return {name: derived.get(name) or MODALITIES[name] for name in run.recipe.modalities}
+    return {name: modality for name, modality in MODALITIES.items() if name in sample}
 
 
 def scoring_options(model: nn.Module | type[nn.Module], ds: CCGR) -> dict[str, Any]:

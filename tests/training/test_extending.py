@@ -9,8 +9,18 @@ import torch
 from torch import nn
 
 from ccgr_data import CCGR, UsageError, catalog
+from ccgr_data.evaluation import load_embeddings
 from ccgr_data.ingest import derive
-from ccgr_data.training import Declaration, Recipe, Settings, embed, load_model, read_log, train
+from ccgr_data.training import (
+    Declaration,
+    Recipe,
+    Settings,
+    embed,
+    embed_model,
+    load_model,
+    read_log,
+    train,
+)
 from ccgr_data.training.run.checkpoint import load_checkpoint
 from ccgr_data.training.run.folder import kept_checkpoint
 from tests import processes
@@ -240,6 +250,12 @@ def test_derived_modalities_train(walkers, tmp_path):
     recipes = [tiny(modality="negative", steps=1), zoo.recipe_for(OnFeatures, modality="rows")]
     for recipe in recipes:
         assert train(recipe, tmp_path / recipe.modality, root).sequences == 30
+        # Another dataset has no store to derive in, so its samples bring the modality.
+        model = load_model(tmp_path / recipe.modality, recipe.network())
+        samples = list(CCGR(root, modality=["silhouette", recipe.modality], split="test"))
+        embed_model(model, samples, tmp_path / "list.npz")
+        expected = load_embeddings(tmp_path / recipe.modality).embeddings
+        assert load_embeddings(tmp_path / "list.npz").embeddings == pytest.approx(expected)
     with pytest.raises(UsageError, match=r"derived picture of that form; rows is float16"):
         train(tiny(modality="rows"), tmp_path / "refused", root)
 

@@ -14,6 +14,7 @@ from ccgr_data._runtime.user_code import Code, digest_of
 from ccgr_data.catalog.keys import CELLS
 from ccgr_data.catalog.selection import Selection
 from ccgr_data.loading import Sampler
+from ccgr_data.modalities.derived import Derived
 from ccgr_data.roots import Root
 from ccgr_data.training import validation
 from ccgr_data.training.data import codes_of, frame_shapes, training_data, whole_sequences
@@ -93,6 +94,11 @@ def plan_run(
         "subjects": training_set.subjects,
         "sequences": len(training_set.table),
         "frame_shapes": frame_shapes(training_set, transformed=transformed, what="training data"),
+        "derived": {
+            name: modality.description
+            for name, modality in training_set.modalities.items()
+            if isinstance(modality, Derived)
+        },
         "data": _with_digest(training_set),
         "validation_data": None if validation_set is None else _with_digest(validation_set),
     }

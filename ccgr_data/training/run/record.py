@@ -13,6 +13,7 @@ from pydantic import Field
 from ccgr_data._runtime.user_code import Code, digest_of
 from ccgr_data.catalog.keys import Codes, format_key
 from ccgr_data.catalog.names import Record
+from ccgr_data.modalities.derived import Description
 from ccgr_data.training.recipe import Recipe
 
 Subjects = tuple[int, ...]
@@ -112,6 +113,7 @@ class Run(Record):
     extensions: tuple[tuple[int, int], ...] = ()
 
     mini: bool | None = None
+    derived: dict[str, Description] = Field(default={})  #: the recipe's derived modalities
     data: Sequences | None = None
     validation_data: Sequences | None = None
     validate_every: int | None = None
