@@ -35,8 +35,7 @@ def command(
         bool, typer.Option("--crop", help="Crop input silhouettes from 64 to 44 columns.")
     ] = False,
     rgb_size: Annotated[
-        tuple[int, int] | None,
-        typer.Option(metavar="HEIGHT WIDTH", help="Resize input RGB frames to this size."),
+        str | None, typer.Option(help="Height x width of input RGB frames, such as 256x128.")
     ] = None,
     rgb_fit: Annotated[
         str, typer.Option(help="How RGB frames fill --rgb-size: stretch, frame or person.")
@@ -75,7 +74,8 @@ def command(
     import torch
 
     from ccgr_data._runtime.devices import compute_device
-    from ccgr_data._runtime.user_code import load
+    from ccgr_data._runtime.user_imports import load
+    from ccgr_data.cli.training_options import recipe_value
 
     loaded = load(function)
     if isinstance(loaded, type):
@@ -91,7 +91,7 @@ def command(
         picture=picture,
         device=compute_device(None) if is_module and device is None else device,
         crop=crop,
-        rgb_size=rgb_size,
+        rgb_size=recipe_value("rgb_size", rgb_size),
         rgb_fit=rgb_fit,
         **filters,
     )

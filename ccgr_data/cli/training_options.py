@@ -88,7 +88,7 @@ def _read(
     score: Annotated[bool, typer.Option(help="End by embedding and scoring the test set.")] = True,
     **fields: object,
 ) -> TrainingOptions:
-    changes = {name: _value(name, given) for name, given in fields.items()}
+    changes = {name: recipe_value(name, given) for name, given in fields.items()}
     changes |= {"like": like, "mini": mini, "model_args": model_arguments(model_arg) or None}
     settings = Settings(
         device=device,
@@ -121,7 +121,8 @@ def _recipe_options() -> Iterator[inspect.Parameter]:
         yield option(name, kind | None, _in_recipe(text, *flags))
 
 
-def _value(name: str, given: object) -> object:
+def recipe_value(name: str, given: object) -> Any:
+    """A recipe's field, from an option's text such as 256x128."""
     if not isinstance(given, str):
         return given
     if (typed := _typed(name)).get("form") is None:

@@ -258,6 +258,15 @@ def test_the_command_shares_subjects_among_ranks(ccgr, store, tmp_path, monkeypa
     assert list(Store(Location(store)).shards) == ["silhouette", "pose"]
 
 
+def test_the_command_takes_a_size_as_train_does(ccgr, tmp_path):
+    ingest(write_tree(tmp_path / "tree", KEYS[:1], ["rgb"]), store := tmp_path / "store")
+    (tmp_path / "same.py").write_text("def rgb(sample):\n    return sample['rgb']\n")
+    command = ["derive", "small", store, "--from=rgb", f"--with={tmp_path / 'same.py'}:rgb"]
+    assert "is written like 128x64" in ccgr(*command, "--rgb-size=16").err
+    assert ccgr(*command, "--rgb-size=16x8").code == 0
+    assert loaded(store, "small")[KEYS[0]].shape[1:] == (3, 16, 8)
+
+
 def save_tagged(folder, key, array):
     path = path_for(folder, key, "pose")
     path.parent.mkdir(parents=True, exist_ok=True)
