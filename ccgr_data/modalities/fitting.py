@@ -21,8 +21,9 @@ _THRESHOLD = 31 * 2**14
 _ANY_CHANNEL_ABOVE_15 = 0x00F0F0F0
 
 # Frames are handled in groups: enough to share out Python's overhead, few enough to stay in cache.
-_GROUP_PIXELS = 2**20
+_GROUP_PIXELS = 2**19
 _MAX_SHIFT = 1 / 64  # of a source pixel
+_CHANNEL_BITS = np.array([0, 8, 16], np.int32)[:, None, None]
 
 
 def group_size(height: int, width: int) -> int:
@@ -41,9 +42,19 @@ def interleaved(clip: Array) -> Iterator[Array]:
         yield frames
 
 
+def _words(frame: Array) -> Array:
+    """`(H, W)`: one int32 a pixel, with red in its lowest byte."""
+    return frame.view("<i4")[..., 0]
+
+
+def _write_planes(frame: Array, slot: Array) -> None:
+    """Into uint8 `(3, H, W)`. NumPy vectorises the shift and the cast, but not a strided copy."""
+    slot[:] = _words(frame) >> _CHANNEL_BITS
+
+
 def content_boxes(frames: Sequence[Array] | Array) -> list[Box]:
     """For each frame, the smallest rectangle that holds every pixel whose grey is above 15."""
-    words = [frame.view("<i4")[..., 0] for frame in frames]  # one number a pixel
+    words = list(map(_words, frames))
     # Grey is costly, so it is computed only where some frame has some channel above 15.
     combined = words[0].copy()
     for frame in words[1:]:
@@ -90,7 +101,7 @@ def fit_frames(
     """Write each frame into its `(3, H, W)` slot, fitted. Pass `boxes` if they are known."""
     if fit is None:
         for frame, slot in zip(frames, slots, strict=True):
-            slot[:] = _planes(frame)
+            _write_planes(frame, slot)
     elif fit.mode == "frame":
         _keep_aspect(frames, fit, slots)
     else:
@@ -99,13 +110,9 @@ def fit_frames(
             if fit.mode == "person":
                 _keep_aspect([content], fit, [slot])
             elif fit.mode == "stretch":
-                slot[:] = _bilinear([content], fit.height, fit.width, antialias=True)[0, :3]
+                _write_planes(_bilinear([content], fit.height, fit.width, antialias=True)[0], slot)
             else:
                 slot[:] = _opencv_area(content if box else frame[:1, :1], fit)
-
-
-def _planes(frame: Array) -> Array:
-    return frame.transpose(2, 0, 1)[:3]
 
 
 def _keep_aspect(frames: Sequence[Array] | Array, fit: Fit, slots: Sequence[Array] | Array) -> None:
@@ -116,7 +123,7 @@ def _keep_aspect(frames: Sequence[Array] | Array, fit: Fit, slots: Sequence[Arra
         resized, left = _bilinear(frames, fit.height, scaled), (fit.width - scaled) // 2
         for number, slot in enumerate(slots):
             slot.fill(0)
-            slot[:, :, left : left + scaled] = resized[number, :3]
+            _write_planes(resized[number], slot[:, :, left : left + scaled])
         return
     excess = scaled - fit.width
     margin, scaled_margin = _skipped_margin(width, scaled, excess // 2)
@@ -124,7 +131,7 @@ def _keep_aspect(frames: Sequence[Array] | Array, fit: Fit, slots: Sequence[Arra
     resized = _bilinear(middles, fit.height, scaled - 2 * scaled_margin)
     left = (excess + 1) // 2 - scaled_margin
     for number, slot in enumerate(slots):
-        slot[:] = resized[number, :3, :, left : left + fit.width]
+        _write_planes(resized[number, :, left : left + fit.width], slot)
 
 
 @lru_cache(maxsize=4096)
@@ -144,21 +151,22 @@ def _skipped_margin(width: int, scaled: int, unused: int) -> tuple[int, int]:
 def _bilinear(
     frames: Sequence[Array] | Array, height: int, width: int, antialias: bool = False
 ) -> Array:
-    """`(N, 4, H, W)`, as OpenCV's INTER_LINEAR or, with `antialias`, as Pillow's BILINEAR."""
+    """`(N, H, W, 4)`, as OpenCV's INTER_LINEAR or, with `antialias`, as Pillow's BILINEAR."""
     import torch  # here, because ingest and verify use this package without torch
 
     batch = frames[0][None].copy() if len(frames) == 1 else np.array(frames)
     channels_last = torch.from_numpy(batch.transpose(0, 3, 1, 2))
-    return torch.nn.functional.interpolate(
+    resized = torch.nn.functional.interpolate(
         channels_last, (height, width), mode="bilinear", antialias=antialias
-    ).numpy()
+    )
+    return np.ascontiguousarray(resized.numpy().transpose(0, 2, 3, 1))  # usually no copy
 
 
 def _opencv_area(frame: Array, fit: Fit) -> Array:
     """OpenCV's INTER_AREA, as `(3, H, W)`. It averages areas only if neither side grows."""
     height, width = frame.shape[:2]
     weights = _area_weights if height >= fit.height and width >= fit.width else _two_tap_weights
-    planes = _planes(frame).astype(np.float32, "C")
+    planes = frame.transpose(2, 0, 1)[:3].astype(np.float32, "C")
     resized: Array = np.rint(weights(height, fit.height) @ planes @ weights(width, fit.width).T)
     return resized
 
