@@ -13,6 +13,9 @@ from ccgr_data.store import Location
 from ccgr_data.store.io import remote
 from tests import servers, trees
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads would spin on the same cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
