@@ -37,7 +37,7 @@ from ccgr_data.store.format.members import (
     field_name,
     is_video,
 )
-from ccgr_data.store.format.shards import describe
+from ccgr_data.store.format.shards import sequence_json
 from ccgr_data.store.format.video import count_frames, video_frame_shape
 from ccgr_data.store.io.location import ForbiddenError, Location
 
@@ -202,7 +202,7 @@ def _check_shard(
                     )
                     with_nan += has_nan
                     shapes[shape] += 1
-                    expected[key] = (slice(offset, offset + size), describe(code, frames))
+                    expected[key] = (slice(offset, offset + size), sequence_json(code, frames))
                 except DataError as error:
                     faults.append((key, str(error)))
             damaged = {key for key, _ in faults if key}

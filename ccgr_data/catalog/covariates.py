@@ -6,10 +6,10 @@ from pydantic import Field
 
 from ccgr_data.catalog.names import Record, unknown
 
-Group = Literal["carrying", "clothing", "road", "speed", "style", "mixed"]
+CovariateGroup = Literal["carrying", "clothing", "road", "speed", "style", "mixed"]
 
 # The order of these two tables is part of the store format and of the presets.
-_SINGLE: tuple[tuple[str, str, Group, str], ...] = (
+_SINGLE: tuple[tuple[str, str, CovariateGroup, str], ...] = (
     ("BK", "BK1", "carrying", "book"),
     ("BG", "BG1", "carrying", "bag"),
     ("HVBG", "BGHV1", "carrying", "heavy bag"),
@@ -74,7 +74,7 @@ class Covariate(Record):
 
     name: str
     factors: tuple[str, ...]
-    group: Group
+    group: CovariateGroup
     meaning: str
     walks: tuple[str, ...]
 

@@ -28,7 +28,7 @@ from ccgr_data.evaluation.report.report import AnyReport, GridReport, RetrievalR
 from ccgr_data.evaluation.scoring import evaluate
 from ccgr_data.evaluation.test_set import CCGRTestSet, as_texts, sequence_codes
 
-Rows = ArrayLike | torch.Tensor
+EmbeddingBlock = ArrayLike | torch.Tensor
 
 FORMAT_VERSION = 3
 _PEOPLE = TypeAdapter(dict[int, Person])
@@ -170,7 +170,7 @@ def _join(labels: Mapping[str, NDArray[Any]]) -> list[str]:
 
 def write_embeddings(
     path: AnyPath,
-    batches: Iterable[tuple[Sequence[str], Rows]],
+    batches: Iterable[tuple[Sequence[str], EmbeddingBlock]],
     count: int,
     shape: Sequence[int] | None = None,
     dtype: DTypeLike = np.float32,
@@ -232,7 +232,7 @@ def write_embeddings(
 
 def save_embeddings(
     path: AnyPath,
-    blocks: Iterable[Rows],
+    blocks: Iterable[EmbeddingBlock],
     keys: Sequence[str],
     shape: Sequence[int] | None = None,
     dtype: DTypeLike = np.float32,
@@ -245,7 +245,7 @@ def save_embeddings(
     texts = as_texts(keys)
     _check_keys(texts, options.get("provenance"))  # now, since the blocks may take an hour
 
-    def batches() -> Iterator[tuple[list[str], Rows]]:
+    def batches() -> Iterator[tuple[list[str], EmbeddingBlock]]:
         start = 0
         for block in map(_as_numpy, blocks):
             stop = start + len(np.atleast_1d(block))
@@ -262,7 +262,7 @@ def _check_keys(keys: list[str], provenance: Provenance | None) -> None:
         sequence_codes(keys)
 
 
-def _as_numpy(block: Rows) -> NDArray[Any]:
+def _as_numpy(block: EmbeddingBlock) -> NDArray[Any]:
     if not isinstance(block, torch.Tensor):
         return np.asarray(block)
     return (block.float() if block.dtype == torch.bfloat16 else block).numpy(force=True)

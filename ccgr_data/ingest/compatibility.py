@@ -8,7 +8,7 @@ from ccgr_data.catalog.keys import Codes
 from ccgr_data.catalog.subjects import LAST_TRAIN_SUBJECT, split_of
 from ccgr_data.errors import UsageError
 from ccgr_data.store import Location, Store
-from ccgr_data.store.edition import is_surely_mini, walks_of
+from ccgr_data.store.edition import is_surely_mini, subject_walks
 from ccgr_data.store.format.codecs import CODECS, Codec
 from ccgr_data.store.format.manifest import Origin
 from ccgr_data.store.partition import Partition
@@ -70,7 +70,7 @@ def mini_for(store: Store | None, offered: Codes, asked: bool | None) -> bool | 
         return is_surely_mini(together) if asked is None else asked
     if asked is None:
         # Second views of Mini's walks show the full set, even when they come one at a time.
-        touched = together[np.isin(walks_of(together), walks_of(offered))]
+        touched = together[np.isin(subject_walks(together), subject_walks(offered))]
         found = is_surely_mini(touched if recorded else offered)
         # If the user overruled what the stored keys suggest, accept more keys like those.
         asked = recorded if found in (None, suggested) else found

@@ -25,7 +25,7 @@ from ccgr_data.ingest.ingest import writable
 from ccgr_data.ingest.report import DeriveReport
 from ccgr_data.ingest.write import names
 from ccgr_data.ingest.write.commit import remove_all
-from ccgr_data.ingest.write.shards import Builder, Job, Offered, Outcome, encode
+from ccgr_data.ingest.write.shards import Builder, Offered, Outcome, ShardJob, encode
 from ccgr_data.ingest.write.update import derived_from, updating
 from ccgr_data.modalities import COMPANIONS, check_derived_name
 from ccgr_data.modalities.base import Array
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 #: The function's results for the sequences with these codes.
-Results = Callable[[Sequence[int]], Iterator[Array]]
+ResultsOf = Callable[[Sequence[int]], Iterator[Array]]
 
 # More would only hold more results in memory: the function sets the pace.
 _MOST_THREADS = 8
@@ -245,7 +245,7 @@ def _build(
     codec: Codec,
     modality: Derived,
     missing: Codes,
-    results: Results,
+    results: ResultsOf,
     known: dict[int, Array],
     rank: Rank,
 ) -> list[Outcome]:
@@ -273,7 +273,7 @@ def _build(
     mine = missing[missing // CELLS % rank.world_size == rank.rank]
     shares = np.split(mine, np.flatnonzero(np.diff(mine // CELLS)) + 1) if len(mine) else []
     jobs = [
-        Job(
+        ShardJob(
             modality,
             s[0].item() // CELLS,
             _stamp(store, modality, s),

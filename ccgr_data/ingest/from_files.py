@@ -10,7 +10,7 @@ from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.source.convert import Video, read_copies
 from ccgr_data.ingest.source.faults import LeftOut, gap
 from ccgr_data.ingest.source.listing import Listing, ShardFiles, survey
-from ccgr_data.ingest.write.shards import Job, Offered, encode
+from ccgr_data.ingest.write.shards import Offered, ShardJob, encode
 from ccgr_data.modalities import MODALITIES, Modality
 from ccgr_data.modalities.derived import Derived, Description, Undescribed, is_picture
 from ccgr_data.store import Store
@@ -39,11 +39,11 @@ class FileSource:
 
     def jobs(
         self, modalities: Mapping[str, Modality], codec: Codec, advance: Callable[[int], None]
-    ) -> Iterator[Job]:
+    ) -> Iterator[ShardJob]:
         for shard in self._listing.shards():
             modality = modalities[shard.modality]
             read = partial(_read, shard, modality, codec, advance)
-            yield Job(modality, shard.subject, shard.stamp, shard.size, read)
+            yield ShardJob(modality, shard.subject, shard.stamp, shard.size, read)
 
     def without_copy(self, lost: Sequence[Gap]) -> list[Gap]:
         """This rank's lost sequences that the source does not have."""

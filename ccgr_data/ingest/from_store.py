@@ -13,7 +13,7 @@ from ccgr_data.catalog.keys import CELLS, format_key, parse_key
 from ccgr_data.errors import DataError, LostError, UsageError
 from ccgr_data.ingest.source.faults import LeftOut, gap
 from ccgr_data.ingest.source.listing import Survey
-from ccgr_data.ingest.write.shards import Job, Offered, encode, stored_sequence
+from ccgr_data.ingest.write.shards import Offered, ShardJob, encode, stored_sequence
 from ccgr_data.modalities import Modality
 from ccgr_data.store import Location, Store
 from ccgr_data.store.format.codecs import Codec, Member
@@ -81,13 +81,13 @@ class StoreSource:
 
     def jobs(
         self, modalities: Mapping[str, Modality], codec: Codec, advance: Callable[[int], None]
-    ) -> Iterator[Job]:
+    ) -> Iterator[ShardJob]:
         for name, shards in self._store.shards.items():
             for subject in filter(self._is_mine, shards):
                 rows = rows_of(self._rows[name], subject)
                 stamp = f"{shards[subject].sha256} {crc32(rows['state_checksum'].tobytes())}"
                 read = partial(self._read, name, rows, codec, advance)
-                yield Job(modalities[name], subject, stamp, len(rows), read)
+                yield ShardJob(modalities[name], subject, stamp, len(rows), read)
 
     def without_copy(self, lost: Sequence[Gap]) -> list[Gap]:
         """This rank's lost sequences that the source does not have."""

@@ -24,7 +24,7 @@ from ccgr_data.ingest.source.faults import describe_faults
 from ccgr_data.ingest.source.listing import Listing
 from ccgr_data.ingest.subject_table import read_demographics
 from ccgr_data.ingest.write.commit import existing_store
-from ccgr_data.ingest.write.shards import Builder, Job, Outcome
+from ccgr_data.ingest.write.shards import Builder, Outcome, ShardJob
 from ccgr_data.ingest.write.update import is_filled, updating
 from ccgr_data.modalities import MODALITIES, Modality, modalities_named
 from ccgr_data.store import Location, Store
@@ -34,11 +34,11 @@ from ccgr_data.store.io.location import without_secrets
 from ccgr_data.store.partition import Partition, read_partition
 from ccgr_data.store.urls import DEMO, Root, root_url
 
-Source = AnyPath | Location
+AnySource = AnyPath | Location
 
 
 def ingest(
-    sources: Source | Iterable[Source],
+    sources: AnySource | Iterable[AnySource],
     root: Root | Location = None,
     *,
     people: AnyPath | Mapping[int, Person] | None = None,
@@ -153,7 +153,7 @@ def writable(root: Root | Location, storage_options: Mapping[str, Any] | None) -
 
 
 def _source_store(
-    sources: Sequence[Source],
+    sources: Sequence[AnySource],
     root: Location,
     extra: Sequence[str],
     storage_options: Mapping[str, Any] | None,
@@ -172,7 +172,7 @@ def _source_store(
 
 def _list_files(
     stack: ExitStack,
-    sources: Sequence[Source],
+    sources: Sequence[AnySource],
     root: Location,
     rank: Rank,
     trust_folders: bool,
@@ -196,7 +196,7 @@ def _build(
     *,
     show: bool,
 ) -> list[Outcome]:
-    def run(job: Job) -> Outcome:
+    def run(job: ShardJob) -> Outcome:
         if outcome := builder.finished(job):
             advance(job.size)
         return outcome or builder.build(job)
@@ -240,7 +240,9 @@ def _describe_other_forms(outcomes: Sequence[Outcome]) -> str:
     )
 
 
-def _nothing_stored(sources: Sequence[Source], root: Location, faults: Sequence[Gap]) -> CCGRError:
+def _nothing_stored(
+    sources: Sequence[AnySource], root: Location, faults: Sequence[Gap]
+) -> CCGRError:
     if not sources:
         return UsageError(f"There is no store at {root} yet. Name a source to make one from.")
     names = (without_secrets(source) for source in sources)

@@ -55,7 +55,7 @@ _UNKNOWN |= {"none", "unknown", "未知"}
 _FAULTS_SHOWN = 10
 
 
-class Line(NamedTuple):
+class TableLine(NamedTuple):
     place: str  #: for messages
     cells: Cells
 
@@ -108,7 +108,7 @@ def read_demographics(path: AnyPath, encoding: str | None = None) -> SubjectTabl
     return SubjectTable(people, list(dict.fromkeys(used)), list(dict.fromkeys(unused)))
 
 
-def _read_sheets(path: Path, encoding: str | None) -> list[list[Line]]:
+def _read_sheets(path: Path, encoding: str | None) -> list[list[TableLine]]:
     """Each sheet's non-empty rows. A text file's separator is the first that gives a header."""
     if not path.exists() or path.is_dir():
         raise UsageError(f"The subject table is a CSV, TSV or XLSX file; there is none at {path}.")
@@ -149,7 +149,7 @@ def _decode(path: Path, data: bytes, encoding: str | None) -> str:
         ) from None
 
 
-def _workbook(path: Path, data: bytes) -> list[list[Line]]:
+def _workbook(path: Path, data: bytes) -> list[list[TableLine]]:
     import openpyxl  # slow to import, and most tables are text
 
     try:
@@ -167,8 +167,8 @@ def _workbook(path: Path, data: bytes) -> list[list[Line]]:
         raise DataError(f"{path} cannot be read as XLSX ({error}). Save it as CSV.") from None
 
 
-def _collect(path: Path, sources: dict[str, Iterable[Sequence[object]]]) -> list[list[Line]]:
-    tables: list[list[Line]] = []
+def _collect(path: Path, sources: dict[str, Iterable[Sequence[object]]]) -> list[list[TableLine]]:
+    tables: list[list[TableLine]] = []
     cells = filled = 0
     for label, source in sources.items():
         tables.append([])
@@ -178,7 +178,7 @@ def _collect(path: Path, sources: dict[str, Iterable[Sequence[object]]]) -> list
             if any(texts := ["" if cell is None else str(cell) for cell in row]):
                 filled += 1
                 _limit(path, filled, MAX_ROWS, "rows")
-                tables[-1].append(Line(f"{label} {number}", texts))
+                tables[-1].append(TableLine(f"{label} {number}", texts))
     return tables
 
 
@@ -228,14 +228,14 @@ def _words(heading: str) -> str:
     ).lower()
 
 
-def _sections(sheets: list[list[Line]]) -> Iterator[list[Line]]:
+def _sections(sheets: list[list[TableLine]]) -> Iterator[list[TableLine]]:
     """Each header, followed by the rows under it."""
     for lines in sheets:
         starts = [at for at, line in enumerate(lines) if _is_header(line.cells)]
         yield from (lines[start:stop] for start, stop in pairwise([*starts, len(lines)]))
 
 
-def _check_subject_column(headings: Cells, lines: list[Line], columns: dict[str, int]) -> None:
+def _check_subject_column(headings: Cells, lines: list[TableLine], columns: dict[str, int]) -> None:
     """Refuse an `ID` that counts the rows, when another column could hold the subjects."""
 
     def numbers(at: int) -> list[int]:

@@ -13,7 +13,7 @@ from ccgr_data._runtime.ranks import current_rank
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.ingest.source.faults import describe_faults, gap, printable
-from ccgr_data.interop.folder_listing import list_walks, read_partition
+from ccgr_data.interop.folder_listing import list_walks, read_folder_partition
 from ccgr_data.interop.walk_files import BadFileError
 from ccgr_data.interop.walks import Preparation, Size
 from ccgr_data.loading import Sample
@@ -55,7 +55,7 @@ class SequenceFolder(Dataset[Sample]):
         }  # fmt: skip
         self._preparation = Preparation.of(**self._given, align=align)
         self._pattern, self._rank = files, given_rank(rank, world_size)
-        self._partition = None if partition is None else read_partition(partition)
+        self._partition = None if partition is None else read_folder_partition(partition)
         self._list()
 
     @property

@@ -14,7 +14,7 @@ from ccgr_data.interop.walk_files import (
     Candidates,
     candidates,
     describe_candidates,
-    is_picture,
+    is_picture_file,
 )
 from ccgr_data.modalities import Modality
 from ccgr_data.store.partition import read_lists
@@ -26,7 +26,7 @@ MAX_FILES = 20_000_000
 Parts = tuple[str, ...]
 
 
-class Partition(NamedTuple):
+class FolderPartition(NamedTuple):
     """Subjects by their folders' names, and probes as `subject-condition-view`."""
 
     train: Set[str]
@@ -34,23 +34,23 @@ class Partition(NamedTuple):
     probes: Set[str]
 
 
-class Listing(NamedTuple):
+class FolderListing(NamedTuple):
     folders: list[Path]  #: one for each walk
     ignored: int
     faults: list[BadFileError]
 
 
-def read_partition(path: AnyPath) -> Partition:
+def read_folder_partition(path: AnyPath) -> FolderPartition:
     """Read `TRAIN_SET`, `TEST_SET` and `PROBE_SET`."""
-    partition = Partition(*map(set, read_lists(path, "TRAIN_SET", "TEST_SET", "PROBE_SET")))
+    partition = FolderPartition(*map(set, read_lists(path, "TRAIN_SET", "TEST_SET", "PROBE_SET")))
     if not partition.test:
         raise DataError(f"{path} needs a list named TEST_SET, of the test subjects' folders.")
     return partition
 
 
 def list_walks(
-    path: Path, partition: Partition | None, pattern: str | None, modality: Modality
-) -> Listing:
+    path: Path, partition: FolderPartition | None, pattern: str | None, modality: Modality
+) -> FolderListing:
     names, faults = _names_by_folder(path, partition.train - partition.test if partition else set())
     walks = {p: found for p, own in names.items() if (found := candidates(own, pattern, modality))}
     if not pattern:
@@ -79,7 +79,7 @@ def list_walks(
         if len(walks[parts]) > 1:
             raise UsageError(describe_candidates(path.joinpath(*parts), walks[parts]))
     ignored = sum(map(len, names.values())) - used
-    return Listing([path.joinpath(*parts) for parts in chosen], ignored, faults)
+    return FolderListing([path.joinpath(*parts) for parts in chosen], ignored, faults)
 
 
 def _names_by_folder(
@@ -102,7 +102,7 @@ def _names_by_folder(
 def _without_lone_pictures(walks: dict[Parts, Candidates]) -> dict[Parts, Candidates]:
     """A single picture is a walk only if it is numbered, and most walks are pictures too."""
     numbered = sum(map(_has_frame_numbers, walks.values()))
-    are_pictures = numbered > sum(not is_picture(found[0][0]) for found in walks.values())
+    are_pictures = numbered > sum(not is_picture_file(found[0][0]) for found in walks.values())
     return {
         parts: found
         for parts, found in walks.items()
@@ -111,11 +111,11 @@ def _without_lone_pictures(walks: dict[Parts, Candidates]) -> dict[Parts, Candid
 
 
 def _is_one_picture(found: Candidates) -> bool:
-    return len(found[0]) == 1 and is_picture(found[0][0])
+    return len(found[0]) == 1 and is_picture_file(found[0][0])
 
 
 def _has_frame_numbers(found: Candidates) -> bool:
-    return is_picture(found[0][0]) and any(map(str.isdigit, found[0][0]))
+    return is_picture_file(found[0][0]) and any(map(str.isdigit, found[0][0]))
 
 
 def _check_test_set(test: Set[str], present: Set[str], path: Path) -> None:

@@ -32,13 +32,13 @@ from ccgr_data.store.urls import local_path, root_url
 
 #: A label, a type, a view and a list of paths.
 Info = list[str | list[str]]
-Item = tuple[list[Array], Info]
+OpenGaitItem = tuple[list[Array], Info]
 
 # The frames that OpenGait's organising script makes from a video, for BigGait.
 _BIGGAIT = Fit(128, 128, "area")
 
 
-class DataSet(Dataset[Item]):
+class DataSet(Dataset[OpenGaitItem]):
     """Item i is `([one array a modality], [label, type, view, paths])`, in the download's names.
 
     docs/opengait.md lists the keys of `data_cfg`. Where `dataset_root` is a folder of other data,
@@ -92,7 +92,7 @@ class DataSet(Dataset[Item]):
     def __len__(self) -> int:
         return len(self._subset)
 
-    def __getitem__(self, index: int) -> Item:
+    def __getitem__(self, index: int) -> OpenGaitItem:
         subset, number = self._subset, self._order[index]
         store, arrays = subset.store, {}
         for name, [member] in subset.read(np.array([number])).items():

@@ -58,7 +58,7 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
 
 
-def is_picture(name: str) -> bool:
+def is_picture_file(name: str) -> bool:
     return name.lower().endswith(_PICTURES)
 
 
@@ -75,7 +75,7 @@ def candidates(names: Iterable[str], pattern: str | None, modality: Modality) ->
             continue
         if name.lower().endswith(endings):
             whole.append([name])
-        elif is_picture(name) and modality.is_image:
+        elif is_picture_file(name) and modality.is_image:
             series[_NUMBER.sub("0", name.lower())].append(name)
     found = whole + [frames for frames in series.values() if len(frames) > 1]
     if series and not found:

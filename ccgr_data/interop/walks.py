@@ -19,7 +19,7 @@ from ccgr_data.interop.walk_files import (
     blaming,
     candidates,
     describe_candidates,
-    is_picture,
+    is_picture_file,
     read_file,
     read_pictures,
 )
@@ -113,7 +113,7 @@ class Preparation:
         return self.from_files(folder, found[0])
 
     def from_files(self, folder: Path, names: Sequence[str]) -> Tensor:
-        if is_picture(names[0]):
+        if is_picture_file(names[0]):
             with blaming(folder):
                 return self.from_frames(read_pictures(folder, names, self.modality))
         with blaming(folder / names[0]):

@@ -74,7 +74,7 @@ def _pad(
     dtype = reduce(torch.promote_types, {clip.dtype for clip in clips})
     padded = PaddedClips(name, keys, lengths, partial(_memory.get().empty, dtype=dtype))
     for clip in clips:
-        padded.add(as_array(clip if clip.dtype == dtype else clip.to(dtype))[None])
+        padded.add(as_numpy(clip if clip.dtype == dtype else clip.to(dtype))[None])
     return padded.finish().to(clips[0].device)
 
 
@@ -138,14 +138,14 @@ class PaddedClips:
 
     def finish(self) -> torch.Tensor:
         if min(self.lengths) < (longest := max(self.lengths)):
-            as_array(self._batch)[np.arange(longest) >= np.array(self.lengths)[:, None]] = 0
+            as_numpy(self._batch)[np.arange(longest) >= np.array(self.lengths)[:, None]] = 0
         return self._batch
 
     def _next(self, shape: Shape) -> Array:
         """The place of the next group of clips. The first group decides the size of a frame."""
         if self._slots is None:
             self._batch = self._empty((len(self.lengths), max(self.lengths), *shape[2:]))
-            self._slots = as_array(self._batch)
+            self._slots = as_numpy(self._batch)
         check_frame_size(self._name, self._keys[self._done], shape[2:], self._slots.shape[2:])
         return self._slots[self._done : self._done + shape[0], : shape[1]]
 
@@ -157,7 +157,7 @@ def check_frame_size(name: str, key: object, frame: Shape, expected: Shape) -> N
         raise UsageError(f"{key} has {name} frames of {frame} in a batch of {expected}. {fix}.")
 
 
-def as_array(tensor: torch.Tensor) -> Array:
+def as_numpy(tensor: torch.Tensor) -> Array:
     """The same memory for NumPy, which copies on one thread where torch would start more."""
     plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
     return plain.numpy(force=True)

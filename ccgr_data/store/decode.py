@@ -26,7 +26,7 @@ from ccgr_data.store.format.packed import Packed
 from ccgr_data.store.store import Store
 
 #: Gives a view of stored frames, such as a crop.
-View = Callable[[Array], Array]
+FrameView = Callable[[Array], Array]
 #: Gives uninitialised memory for the next clip, which may be its place in a batch.
 Allocate = Callable[[Shape, np.dtype[Any]], Array]
 
@@ -37,7 +37,7 @@ _GROUP_BYTES = 2**22
 
 
 def decode_members(
-    store: Store, name: str, rows: Rows, members: Packed, picks: Picks | None, view: View
+    store: Store, name: str, rows: Rows, members: Packed, picks: Picks | None, view: FrameView
 ) -> Iterator[Array]:
     """The clips of these members, in groups `(n, t, ...)` that may be read-only.
 
@@ -74,7 +74,7 @@ def read_frames(
     rows: Rows,
     tables: Sequence[Table],
     picks: Picks | None,
-    view: View,
+    view: FrameView,
     allocate: Allocate,
 ) -> Iterator[Array]:
     """As `decode_members`, but reading only the picked frames of large members."""
@@ -104,7 +104,7 @@ def read_frames(
             yield _clips(data, 1, frame, view)
 
 
-def _clips(data: memoryview, count: int, frame: FrameType, view: View) -> Array:
+def _clips(data: memoryview, count: int, frame: FrameType, view: FrameView) -> Array:
     """`count` clips of one length, from their frames' bytes."""
     frames = view(np.frombuffer(data.toreadonly(), frame.dtype).reshape(-1, *frame.shape))
     return frames.reshape(count, -1, *frames.shape[1:])
@@ -135,7 +135,7 @@ def _decode_joined(
     sizes: list[int],
     lengths: list[int],
     picks: Picks | None,
-    view: View,
+    view: FrameView,
 ) -> list[Array]:
     """The clips of members that lie end to end, decoded whole in one call."""
     data = codec.decompress_joined(members, sum(sizes)).toreadonly()

@@ -9,7 +9,7 @@ from ccgr_data.catalog.keys import Codes
 _ENOUGH_WALKS, _ENOUGH_VIEWS = 24, 6
 
 
-def walks_of(codes: Codes) -> Codes:
+def subject_walks(codes: Codes) -> Codes:
     """For each code, a number that identifies its subject and walk."""
     return codes // len(VIEWS)
 
@@ -30,5 +30,5 @@ def is_surely_mini(codes: Codes) -> bool | None:
 
 def _count(codes: Codes) -> tuple[int, int]:
     """The numbers of distinct walks and of distinct views."""
-    walks, views = np.bincount(walks_of(codes)), np.bincount(codes % len(VIEWS))
+    walks, views = np.bincount(subject_walks(codes)), np.bincount(codes % len(VIEWS))
     return int(np.count_nonzero(walks)), int(np.count_nonzero(views))

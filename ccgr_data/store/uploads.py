@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def upload(fs: AbstractFileSystem, path: str) -> Iterator[BinaryIO]:
+def open_upload(fs: AbstractFileSystem, path: str) -> Iterator[BinaryIO]:
     """Write a remote file, and leave nothing behind if the block fails.
 
     A kill may leave part of the file. fsspec's `autocommit=False` would not prevent that: Azure's

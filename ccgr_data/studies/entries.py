@@ -14,7 +14,7 @@ from ccgr_data.evaluation.provenance import CCGR
 from ccgr_data.evaluation.report.intervals import Interval, Tally
 from ccgr_data.evaluation.report.metrics import tallies
 from ccgr_data.evaluation.report.report import AnyReport, read_report
-from ccgr_data.studies.runs import Result, Run
+from ccgr_data.studies.runs import ComparedRun, Result
 
 
 class Differences(NamedTuple):
@@ -33,7 +33,7 @@ class Entry:
     """
 
     name: str
-    runs: Sequence[Run]
+    runs: Sequence[ComparedRun]
     dataset: str = CCGR
 
     def on(self, dataset: str) -> "Entry":
@@ -112,9 +112,9 @@ def _probe_ids(table: pa.Table) -> pa.Array:
     return pc.binary_join_element_wise(*names, "/").combine_chunks()
 
 
-def group_seeds(runs: Sequence[Run]) -> list[Entry]:
+def group_seeds(runs: Sequence[ComparedRun]) -> list[Entry]:
     """In the order given. A seed that is already in an entry starts another."""
-    groups: list[list[Run]] = []
+    groups: list[list[ComparedRun]] = []
     for run in runs:
         for group in groups:
             if all(_differ_only_in_seed(run, other) for other in group):
@@ -125,8 +125,8 @@ def group_seeds(runs: Sequence[Run]) -> list[Entry]:
     return [Entry(g[0].name + (f" ({len(g)} seeds)" if g[1:] else ""), g) for g in groups]
 
 
-def _differ_only_in_seed(a: Run, b: Run) -> bool:
-    def the_rest(run: Run) -> object:
+def _differ_only_in_seed(a: ComparedRun, b: ComparedRun) -> bool:
+    def the_rest(run: ComparedRun) -> object:
         origin = run.provenance
         is_validated = run.validation or run.settings.get("validate")  # each has its own best step
         step = origin and not is_validated and origin.step
@@ -140,7 +140,7 @@ def _differ_only_in_seed(a: Run, b: Run) -> bool:
     return None not in seeds and seeds[0] != seeds[1] and the_rest(a) == the_rest(b)
 
 
-def check_one_test_set(runs: Sequence[Run], dataset: str) -> None:
+def check_one_test_set(runs: Sequence[ComparedRun], dataset: str) -> None:
     (first_name, first), *others = [
         (r.name, r.results[dataset]) for r in runs if dataset in r.results
     ]

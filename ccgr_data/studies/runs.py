@@ -39,7 +39,7 @@ class Result(NamedTuple):
 
 
 @dataclass
-class Run:
+class ComparedRun:
     """One checkpoint, and its results by dataset. `notes` say which results are out of date."""
 
     name: str
@@ -67,7 +67,7 @@ class Run:
             settings[f"{prefix}flatten"] = result.report.flatten
         return settings
 
-    def has_checkpoint_of(self, other: "Run") -> bool:
+    def has_checkpoint_of(self, other: "ComparedRun") -> bool:
         own, theirs = self.provenance, other.provenance
         if not (own and theirs and own.step == theirs.step):
             return False
@@ -76,9 +76,9 @@ class Run:
         )
 
 
-def read_runs(folders: Sequence[Path], names: Sequence[str]) -> list[Run]:
+def read_runs(folders: Sequence[Path], names: Sequence[str]) -> list[ComparedRun]:
     """Folders that hold one checkpoint's results on different datasets become one run."""
-    runs: list[Run] = []
+    runs: list[ComparedRun] = []
     for new in map(_read_run, folders, names):
         for run in runs:
             if new.results and run.has_checkpoint_of(new) and not run.results.keys() & new.results:
@@ -98,17 +98,17 @@ def default_names(paths: Sequence[Path]) -> list[str]:
     return [path.relative_to(shared).as_posix() for path in whole]
 
 
-def _read_run(folder: Path, name: str) -> Run:
+def _read_run(folder: Path, name: str) -> ComparedRun:
     if (summary := files.read_summary(folder)) is None:
         result = Result.read(folder)
         origin = result.report.provenance
-        run = Run(name, origin, results={result.dataset: result})
+        run = ComparedRun(name, origin, results={result.dataset: result})
         source = files.run_of(folder, origin)
         if source and (reason := files.stale_reason(source, origin)):
             run.notes.append(f"The scores of {name} are not its run's latest: they {reason}.")
         return run
 
-    run = Run(name, None, summary.validation)
+    run = ComparedRun(name, None, summary.validation)
     for result in _saved_results(folder):
         origin, place = result.report.provenance, Path(name) / result.folder.relative_to(folder)
         if reason := files.stale_reason(folder, origin):

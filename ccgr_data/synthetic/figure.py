@@ -90,7 +90,7 @@ def _head(figure: Figure, walker: Walker, body: Skeleton) -> None:
         figure.limb("hair", crown - 0.02 * Y, body.neck - 0.085 * Y, 0.9 * size, 0.65 * size)
 
 
-def load(figure: Figure, walker: Walker, body: Skeleton, factors: Sequence[str]) -> None:
+def add_carried(figure: Figure, walker: Walker, body: Skeleton, factors: Sequence[str]) -> None:
     """Add the objects that the walker carries under these factors."""
     left, right = body.wrist
     if "BK" in factors:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ccgr_data.catalog import PARSING_CLASSES, View, Walk
 from ccgr_data.catalog.body import PARSING_STEP
 from ccgr_data.synthetic.camera import Scene, Shot, shoot
-from ccgr_data.synthetic.figure import Figure, dress, keypoints, load
+from ccgr_data.synthetic.figure import Figure, add_carried, dress, keypoints
 from ccgr_data.synthetic.gait import Floats, Skeleton, X, Y, manner_of, skeleton
 from ccgr_data.synthetic.people import Walker
 
@@ -32,7 +32,7 @@ class Recording:
         body = skeleton(walker, manner, start)
         figure = Figure()
         dress(figure, walker, body, coat="CL" in factors)
-        load(figure, walker, body, factors)
+        add_carried(figure, walker, body, factors)
         if "MP" in factors:
             other = replace(walker, leg=0.74, girth=1.0, hair="short", legwear="shorts")
             beside = (joint - 0.45 * X + 0.4 * Y for joint in skeleton(other, manner, start + 2))

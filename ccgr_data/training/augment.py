@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,6 +14,7 @@ from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog import JOINTS
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities import COMPANIONS, Modality
+from ccgr_data.modalities.base import Array
 
 POSE = "pose"
 #: For each joint, its counterpart on the other side of the body.
@@ -23,8 +23,6 @@ OTHER_SIDE = torch.tensor([0, *(joint + joint % 2 * 2 - 1 for joint in range(1, 
 _PROBABILITY = 0.2
 _DEGREES = 10
 _JOINT_NOISE = 0.03  # as a fraction of the body's spread about its centre
-
-Array = NDArray[Any]
 
 
 class Draws:

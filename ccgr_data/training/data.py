@@ -91,7 +91,7 @@ def held_out_data(
     return ds
 
 
-def codes_of(ds: CCGR) -> Codes:
+def dataset_codes(ds: CCGR) -> Codes:
     columns = (ds.table[name].to_numpy() for name in ("subject", "walk_id", "view_id"))
     return pack(*columns).astype(np.int32)
 

@@ -34,7 +34,7 @@ from ccgr_data.training.run.folder import saving
 from ccgr_data.training.run.record import Run
 from ccgr_data.training.run.resume import check_embedding_code
 from ccgr_data.training.settings import Settings, Transform
-from ccgr_data.training.sources import Source, preparation, source_of
+from ccgr_data.training.sources import SampleSource, preparation, source_of
 
 #: The recipe and run of each module that `load_model` gave, which say how to prepare its input.
 _origins: "WeakKeyDictionary[nn.Module, tuple[Recipe, Run | None]]" = WeakKeyDictionary()
@@ -187,7 +187,7 @@ def write_trained(
 
 def _write(
     model: nn.Module,
-    source: Source,
+    source: SampleSource,
     out: Path,
     device: torch.device,
     precision: str,

@@ -13,7 +13,7 @@ from ccgr_data.catalog.names import Record, choose
 from ccgr_data.catalog.selection import as_list
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities import MODALITIES, RGBFit, modalities_named
-from ccgr_data.training.models.declaration import MINI_SGD, Values, declaration_of
+from ccgr_data.training.models.declaration import MINI_SGD, RecipeValues, declaration_of
 from ccgr_data.training.models.registry import BUILT_IN, DEFAULT_MODEL, Model, model_class, name_of
 
 #: PyTorch's names for three of the fields.
@@ -26,7 +26,7 @@ _Count = Annotated[int, Field(ge=0)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
-_OPTIMIZERS: dict[object, Values] = {
+_OPTIMIZERS: dict[object, RecipeValues] = {
     "sgd": {"rate": 0.1, "decay": 5e-4},
     "adam": {"rate": 1e-4, "decay": 0.0},
     "adamw": {"rate": 1e-4, "decay": 0.01},
@@ -128,7 +128,7 @@ class Recipe(Record):
 
     @classmethod
     def _of(
-        cls, network: type[nn.Module] | None, values: dict[str, Any], *layers: Values
+        cls, network: type[nn.Module] | None, values: dict[str, Any], *layers: RecipeValues
     ) -> "Recipe":
         for layer in layers:
             values = _changed(values, layer)
@@ -185,7 +185,7 @@ class Recipe(Record):
         return self
 
 
-def _changed(values: dict[str, Any], given: Values) -> dict[str, Any]:
+def _changed(values: dict[str, Any], given: RecipeValues) -> dict[str, Any]:
     """`values` with the changes, and with what follows from them."""
     if twice := [alias for alias, name in ALIASES.items() if alias in given and name in given]:
         raise UsageError(f"{twice[0]} is another spelling of {ALIASES[twice[0]]}. Give only one.")

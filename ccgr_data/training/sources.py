@@ -19,7 +19,7 @@ from ccgr_data.training.run.record import Run
 from ccgr_data.training.settings import Settings
 
 
-class Source(NamedTuple):
+class SampleSource(NamedTuple):
     samples: Iterable[Sample]  #: this rank's share
     total: int  #: sequences over all ranks
     modalities: Mapping[str, Modality]
@@ -34,11 +34,13 @@ class Source(NamedTuple):
         return {"modality": ",".join(self.modalities), **self.where}
 
 
-def source_of(ds: Any, model: nn.Module, run: Run | None, settings: Settings) -> Source:
+def source_of(ds: Any, model: nn.Module, run: Run | None, settings: Settings) -> SampleSource:
     if isinstance(ds, CCGR):
         samples, options = ds.samples(threads=settings.threads), scoring_options(model, ds)
         where = {"root": ds.root}
-        return Source(samples, len(ds.table), ds.modalities, options, where, ds.synthetic, True)
+        return SampleSource(
+            samples, len(ds.table), ds.modalities, options, where, ds.synthetic, True
+        )
 
     metric = {"metric": declaration_of(model).metric}
     if isinstance(ds, SequenceFolder):
@@ -46,7 +48,7 @@ def source_of(ds: Any, model: nn.Module, run: Run | None, settings: Settings) ->
         own = map(settings.test_transform, own) if settings.test_transform else own
         where = {"root": str(ds.path), "dataset": ds.path.name.replace("ccgr", "CCGR")}
         modalities = {str(ds.modality): MODALITIES[str(ds.modality)]}
-        return Source(own, len(ds), modalities, metric, where, may_skip=ds.skip_bad)
+        return SampleSource(own, len(ds), modalities, metric, where, may_skip=ds.skip_bad)
 
     first: Any = ds[0] if isinstance(ds, Sized) and hasattr(ds, "__getitem__") and len(ds) else None
     modalities = _modalities_in(first, run) if isinstance(first, Mapping) else {}
@@ -58,7 +60,7 @@ def source_of(ds: Any, model: nn.Module, run: Run | None, settings: Settings) ->
     rank, world_size = current_rank()
     own = map(ds.__getitem__, range(rank, len(ds), world_size))
     where = {} if "walk" in first else {"dataset": type(ds).__name__}  # only CCGR has walks
-    return Source(own, len(ds), modalities, metric, where)
+    return SampleSource(own, len(ds), modalities, metric, where)
 
 
 def _modalities_in(sample: Mapping[str, Any], run: Run | None) -> dict[str, Modality]:

@@ -29,7 +29,7 @@ from ccgr_data.training.run.checkpoint import Checkpoint, CheckpointFile, rehear
 from ccgr_data.training.run.folder import (
     copy_sources,
     kept_checkpoint,
-    locked,
+    locked_folder,
     this_job,
     write_run_json,
 )
@@ -72,7 +72,7 @@ def train(
     folder, settings = user_path(out), settings or Settings()
     choices: dict[str, Any] = {"filters": filters or {}, "validate": validate, "init": init}
     with working_on(settings.device) as device, ExitStack() as held:
-        on_first_rank(lambda: held.enter_context(locked(folder)))
+        on_first_rank(lambda: held.enter_context(locked_folder(folder)))
         plan = plan_run(
             recipe, folder, root, settings, **choices, sampler=sampler, code_changed=code_changed
         )

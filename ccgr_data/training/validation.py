@@ -16,7 +16,7 @@ from ccgr_data.catalog.presets import lowest_hashes
 from ccgr_data.catalog.subjects import split_of
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import evaluate
-from ccgr_data.training.data import codes_of
+from ccgr_data.training.data import dataset_codes
 from ccgr_data.training.inference import embed_samples
 from ccgr_data.training.run.record import Run, Subjects
 from ccgr_data.training.sources import scoring_options
@@ -59,7 +59,7 @@ def validate(
     model: nn.Module, ds: CCGR, device: torch.device, precision: str, threads: int | None
 ) -> dict[str, float]:
     """Retrieval as on Mini, on any store: two of each subject's sequences are the gallery."""
-    began, codes = perf_counter(), codes_of(ds)
+    began, codes = perf_counter(), dataset_codes(ds)
     own = list(embed_samples(model, ds.samples(threads=threads), ds.modalities, device, precision))
     blocks = [block for share in gather(own) for block in share]
     gallery = lowest_hashes(codes, _SALT, 2 if np.bincount(codes // CELLS).max() > 2 else 1)

@@ -25,7 +25,7 @@ _ZIP_METHODS = {
 }
 
 
-class Entry(NamedTuple):
+class SourceEntry(NamedTuple):
     """A file in a source."""
 
     name: str  #: its path inside the source, with `/`
@@ -41,31 +41,31 @@ class Source:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def entries(self, wanted: Wanted) -> Iterator[Entry]:
+    def entries(self, wanted: Wanted) -> Iterator[SourceEntry]:
         return self._walk("", wanted, (self.path,))
 
-    def read(self, entry: Entry) -> bytes:
+    def read(self, entry: SourceEntry) -> bytes:
         return (self.path / entry.name).read_bytes()
 
     def close(self) -> None: ...
 
-    def _walk(self, prefix: str, wanted: Wanted, links: tuple[Path, ...]) -> Iterator[Entry]:
+    def _walk(self, prefix: str, wanted: Wanted, links: tuple[Path, ...]) -> Iterator[SourceEntry]:
         try:
             with os.scandir(f"{self.path}/{prefix}") as listing:
                 children = sorted(listing, key=lambda child: child.name)
         except OSError as error:
-            yield Entry(prefix.rstrip("/"), problem=f"cannot be listed: {error.strerror}")
+            yield SourceEntry(prefix.rstrip("/"), problem=f"cannot be listed: {error.strerror}")
             return
         for child in children:
             name = prefix + child.name
             try:
                 if is_clutter(child.name):
-                    yield Entry(name)
+                    yield SourceEntry(name)
                 elif not child.is_dir():
                     stat = child.stat()
                     stamp = f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
                     if child.is_file():
-                        yield Entry(name, stat.st_size, stamp)
+                        yield SourceEntry(name, stat.st_size, stamp)
                 elif wanted(name) and not child.is_symlink():
                     yield from self._walk(f"{name}/", wanted, links)
                 elif wanted(name):
@@ -73,12 +73,12 @@ class Source:
                     if not any(above.is_relative_to(target) for above in (*links, here)):  # a loop
                         yield from self._walk(f"{name}/", wanted, (*links, here))
             except OSError as error:
-                yield Entry(name, problem=f"cannot be read: {error.strerror}")
+                yield SourceEntry(name, problem=f"cannot be read: {error.strerror}")
 
 
 class SourceFile(NamedTuple):
     source: Source
-    entry: Entry
+    entry: SourceEntry
 
 
 class _Zip(Source):
@@ -103,13 +103,15 @@ class _Zip(Source):
             return "is one part of a split zip"
         return None
 
-    def entries(self, wanted: Wanted) -> Iterator[Entry]:
+    def entries(self, wanted: Wanted) -> Iterator[SourceEntry]:
         for place, member in enumerate(self._archive.infolist()):
             name = member.filename.replace("\\", "/")
             if not name.endswith("/"):
-                yield Entry(posixpath.normpath(name), member.file_size, str(member.CRC), place)
+                yield SourceEntry(
+                    posixpath.normpath(name), member.file_size, str(member.CRC), place
+                )
 
-    def read(self, entry: Entry) -> bytes:
+    def read(self, entry: SourceEntry) -> bytes:
         try:
             with self._archive.open(self._archive.infolist()[entry.place]) as member:
                 return member.read(entry.size + 1)
@@ -123,18 +125,18 @@ class _Zip(Source):
 
 
 class _Tar(Source):
-    def entries(self, wanted: Wanted) -> Iterator[Entry]:
+    def entries(self, wanted: Wanted) -> Iterator[SourceEntry]:
         try:
             yield from self._entries()
         except tarfile.TarError as error:
             raise DataError(f"{self.path} is damaged or cut short: {error}.") from None
 
-    def read(self, entry: Entry) -> bytes:
+    def read(self, entry: SourceEntry) -> bytes:
         with self.path.open("rb") as file:
             file.seek(entry.place)
             return file.read(entry.size)
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self) -> Iterator[SourceEntry]:
         stat = self.path.stat()
         stamp = f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
         # Links name other members, so those are remembered: on disk, as there may be millions.
@@ -149,12 +151,12 @@ class _Tar(Source):
                     target = posixpath.normpath(posixpath.join(folder, member.linkname))
                     seen.execute("REPLACE INTO links VALUES (?, ?)", _encoded(name, target))
                 elif member.issparse():
-                    yield Entry(name, problem="is a sparse member; unpack the archive first")
+                    yield SourceEntry(name, problem="is a sparse member; unpack the archive first")
                 elif member.isfile():
                     row = (*_encoded(name), member.size, member.offset_data)
                     seen.execute("REPLACE INTO files VALUES (?, ?, ?)", row)
             # tarfile takes a cut or a bad header for the end of the archive.
-            ending = self.read(Entry("", 2**20, place=archive.offset))
+            ending = self.read(SourceEntry("", 2**20, place=archive.offset))
             if len(ending) < tarfile.BLOCKSIZE or any(ending):
                 raise tarfile.ReadError(f"no valid header at byte {archive.offset:,}")
             for path, size, place in seen.execute(
@@ -162,7 +164,7 @@ class _Tar(Source):
                 "SELECT links.name, size, place FROM links LEFT JOIN files ON target = files.name"
             ):
                 problem = "" if place else "is a link to no file in the archive; unpack it first"
-                yield Entry(os.fsdecode(path), size or 0, stamp, place or 0, problem)
+                yield SourceEntry(os.fsdecode(path), size or 0, stamp, place or 0, problem)
 
 
 def _encoded(*names: str) -> tuple[bytes, ...]:

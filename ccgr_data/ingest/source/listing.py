@@ -16,7 +16,7 @@ from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.keys import CELLS, Codes, parse_key
 from ccgr_data.errors import DataError
 from ccgr_data.ingest.source import paths as layout
-from ccgr_data.ingest.source.archives import Entry, Source, SourceFile
+from ccgr_data.ingest.source.archives import Source, SourceEntry, SourceFile
 from ccgr_data.ingest.source.faults import gap, printable
 from ccgr_data.modalities import COMPANIONS
 from ccgr_data.store.format.manifest import Gap
@@ -132,7 +132,7 @@ class Listing:
             files: dict[int, list[SourceFile]] = {}
             digest, total = hashlib.sha256(), 0
             for _, code, number, name, size, stamp, place in group:
-                entry = Entry(os.fsdecode(name), size, stamp, place)
+                entry = SourceEntry(os.fsdecode(name), size, stamp, place)
                 files.setdefault(code, []).append(SourceFile(self._sources[number], entry))
                 digest.update(repr((code, name, size, stamp)).encode())
                 total += size
@@ -171,7 +171,7 @@ class Listing:
         if self.files > before:
             self.synthetic.add(marked)
 
-    def _add(self, number: int, entry: Entry, above: Sequence[str]) -> None:
+    def _add(self, number: int, entry: SourceEntry, above: Sequence[str]) -> None:
         *folders, file = entry.name.split("/")
         path, name = (*above, *folders, file), os.fsencode(entry.name)
         in_clutter = any(layout.is_clutter(folder) for folder in folders if folder != "..")

@@ -40,7 +40,7 @@ class Offered(NamedTuple):
     source: str  #: its name in messages
 
 
-class Job(NamedTuple):
+class ShardJob(NamedTuple):
     """What a source has for one shard."""
 
     modality: Modality
@@ -98,7 +98,7 @@ class Builder:
         self._lock = Lock()
         self._indexes: dict[str, Rows] = {}
 
-    def finished(self, job: Job) -> Outcome | None:
+    def finished(self, job: ShardJob) -> Outcome | None:
         """The outcome, if an earlier run did this job and its shard is still there."""
         name, location, old = job.modality.name, self._location, self._old_shard(job)
         receipt = read_receipt(self._reader, name, job.subject)
@@ -121,7 +121,7 @@ class Builder:
             else None
         )
 
-    def build(self, job: Job) -> Outcome:
+    def build(self, job: ShardJob) -> Outcome:
         name, location, old = job.modality.name, self._location, self._old_shard(job)
         left, overwritten = LeftOut([], []), list[int]()
         sequences = self._merged(job, left, overwritten)
@@ -158,11 +158,11 @@ class Builder:
                 self._indexes[modality] = self._store.rows(modality)
         return rows_of(self._indexes[modality], subject)
 
-    def _old_shard(self, job: Job) -> Shard | None:
+    def _old_shard(self, job: ShardJob) -> Shard | None:
         shards = self._store.shards.get(job.modality.name, {}) if self._store else {}
         return shards.get(job.subject)
 
-    def _merged(self, job: Job, left: LeftOut, overwritten: list[int]) -> Iterator[Encoded]:
+    def _merged(self, job: ShardJob, left: LeftOut, overwritten: list[int]) -> Iterator[Encoded]:
         """The source's sequences together with the stored ones. No readable one is dropped."""
         rows, at = self.stored_rows(job.modality.name, job.subject), 0
         codes = rows["code"].tolist()
@@ -182,7 +182,7 @@ class Builder:
                 yield offered.sequence
 
     def _choose(
-        self, job: Job, offered: Offered, row: Rows, left: LeftOut, overwritten: list[int]
+        self, job: ShardJob, offered: Offered, row: Rows, left: LeftOut, overwritten: list[int]
     ) -> Encoded:
         """Between a source's sequence and the stored one with the same key."""
         new = offered.sequence
@@ -208,7 +208,7 @@ class Builder:
         arrays = [decode_array(modality, one.member, self._codec) for one in (new, stored)]
         return np.array_equal(arrays[0], arrays[1], equal_nan=True)
 
-    def _read_stored(self, job: Job, row: Rows) -> Encoded | None:
+    def _read_stored(self, job: ShardJob, row: Rows) -> Encoded | None:
         """None if its bytes are lost."""
         store = cast(Store, self._store)  # it has rows
         try:

@@ -23,7 +23,7 @@ from ccgr_data.ingest.write.commit import (
 from ccgr_data.ingest.write.lock import locked
 from ccgr_data.ingest.write.receipts import IndexedShard, read_receipts, receipt_path
 from ccgr_data.ingest.write.repair import read_shard, repair
-from ccgr_data.ingest.write.shards import Builder, Job, Outcome
+from ccgr_data.ingest.write.shards import Builder, Outcome, ShardJob
 from ccgr_data.modalities import MODALITIES, Modality
 from ccgr_data.modalities.derived import Derived
 from ccgr_data.store import Location, Store
@@ -151,7 +151,9 @@ class Update:
                 dropped[name] = {*dropped.get(name, ()), subject}
                 changed.add(name)
                 continue
-            outcome = builder.build(Job(store.modalities[name], subject, "", 0, _nothing, codes))
+            outcome = builder.build(
+                ShardJob(store.modalities[name], subject, "", 0, _nothing, codes)
+            )
             changed |= {name} if outcome.shard else set()
             yield outcome
         for name in sorted(changed):

@@ -37,7 +37,7 @@ class Written(NamedTuple):
     sha256: str
 
 
-def describe(code: int, frames: int) -> dict[str, int | str]:
+def sequence_json(code: int, frames: int) -> dict[str, int | str]:
     """The contents of a sequence's .json member."""
     subject, walk, view = unpack(code)
     return {
@@ -65,7 +65,7 @@ def write_shard(
 
     rows, shapes = [], []
     for code, frames, shape, member, content, state in sequences:
-        key, about = format_key(code), json.dumps(describe(code, frames)).encode()
+        key, about = format_key(code), json.dumps(sequence_json(code, frames)).encode()
         lead = _header(f"{key}.json", about) + about + _padding(about)
         lead += _header(f"{key}.{field_name(modality, member, codec)}", member)
         content = content or content_checksum(member, codec)

@@ -17,7 +17,7 @@ from ccgr_data._runtime.files import AnyPath, atomic_write, replace_file
 from ccgr_data._runtime.private import s3_filesystems
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data.errors import CCGRError, DataError, UsageError
-from ccgr_data.store.uploads import replace_on_s3, upload
+from ccgr_data.store.uploads import open_upload, replace_on_s3
 from ccgr_data.store.urls import local_path
 
 CONNECTIONS = 128
@@ -157,7 +157,7 @@ class Location:
             else:
                 if not self.is_s3:
                     self.fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-                writer = upload(self.fs, path)
+                writer = open_upload(self.fs, path)
             with writer as file:
                 yield file
                 self._before_change()

@@ -17,11 +17,11 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-Values = Mapping[str, object]
+RecipeValues = Mapping[str, object]
 
 #: The authors' schedules, as values of a `Recipe`. Those of SGD are the recipe's defaults.
-ADAM: Values = {"optimizer": "adam", "steps": 320_000, "drops": (200_000,)}
-MINI_SGD: Values = {"optimizer": "sgd", "steps": 80_000, "drops": (30_000, 55_000, 65_000)}
+ADAM: RecipeValues = {"optimizer": "adam", "steps": 320_000, "drops": (200_000,)}
+MINI_SGD: RecipeValues = {"optimizer": "sgd", "steps": 80_000, "drops": (30_000, 55_000, 65_000)}
 
 GREY_IMAGES = ("silhouette", "parsing")
 
@@ -44,9 +44,9 @@ class Declaration:
     #: Whether a GPU trains it in float16 by default.
     half_precision: bool = True
     #: The values in which its recipe differs from the defaults of `Recipe`.
-    recipe: Values = field(default_factory=dict)
+    recipe: RecipeValues = field(default_factory=dict)
     #: Further changes on CCGR-Mini.
-    mini_recipe: Values = field(default_factory=dict)
+    mini_recipe: RecipeValues = field(default_factory=dict)
     #: Test sequences are cut at this many frames. None: they are whole.
     longest: int | None = None
     metric: Literal["euclidean", "cosine"] = "euclidean"

@@ -19,7 +19,7 @@ from ccgr_data._runtime.user_code import Code
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.evaluation.report.files import CHECKPOINT, RUN_JSON
 from ccgr_data.store.io.location import without_secrets
-from ccgr_data.training.run.record import Job, Run
+from ccgr_data.training.run.record import Run, TrainingJob
 
 SOURCE = "source"
 
@@ -32,7 +32,7 @@ def kept_checkpoint(folder: Path, step: int) -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked_folder(folder: Path) -> Iterator[None]:
     """Keep other jobs out of the folder. A new folder that stays empty is removed again."""
     is_new = not folder.exists()
     with saving(folder):
@@ -117,7 +117,7 @@ def set_sources_aside(folder: Path, step: int) -> None:
 
 def this_job(
     first_step: int, device: torch.device, precision: str, storage_options: Mapping[str, Any]
-) -> Job:
+) -> TrainingJob:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
@@ -125,7 +125,7 @@ def this_job(
     program, *arguments = map(without_secrets, sys.argv)
     is_ccgr = Path(program).name == "ccgr" or Path(program).parent.name == "ccgr_data"
     command = shlex.join(["ccgr" if is_ccgr else program, *arguments]).encode(errors="replace")
-    return Job(
+    return TrainingJob(
         first_step=first_step,
         command=_redacted(command, storage_options).decode(),
         versions=versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),

@@ -17,7 +17,7 @@ from ccgr_data.loading import Sampler
 from ccgr_data.modalities.derived import Derived
 from ccgr_data.roots import Root
 from ccgr_data.training import validation
-from ccgr_data.training.data import codes_of, frame_shapes, training_data, whole_sequences
+from ccgr_data.training.data import dataset_codes, frame_shapes, training_data, whole_sequences
 from ccgr_data.training.distributed import on_first_rank, print_on_rank0
 from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.run.checkpoint import Checkpoint, CheckpointFile
@@ -121,7 +121,7 @@ def _sequences(
     run: Run, selection: CCGR, earlier: Run | None
 ) -> tuple[Sequences, Sequences | None]:
     """Those to train on, and those to validate on."""
-    codes = codes_of(selection)
+    codes = dataset_codes(selection)
     trained = codes[~np.isin(codes // CELLS, run.validation)]
     if earlier and len(trained) > earlier.sequences:
         print_on_rank0(
@@ -137,7 +137,7 @@ def _sequences(
 
 
 def _with_digest(ds: CCGR) -> Sequences:
-    return Sequences.of(codes_of(ds), on_first_rank(ds.contents_digest))
+    return Sequences.of(dataset_codes(ds), on_first_rank(ds.contents_digest))
 
 
 def _in_brief(options: Mapping[str, Any]) -> str:

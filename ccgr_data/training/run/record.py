@@ -85,7 +85,7 @@ class CodeRecord(Record):
         return f"has changed: {self.name} has other code, or refers to other values"
 
 
-class Job(Record):
+class TrainingJob(Record):
     """One stretch of training, with what a paper's appendix says about it."""
 
     first_step: int
@@ -122,7 +122,7 @@ class Run(Record):
     code: dict[str, CodeRecord] = Field(default={})
     #: Each change that `code_changed` let through, with the step that the run had reached.
     code_changes: tuple[tuple[int, str], ...] = ()
-    jobs: tuple[Job, ...] = ()
+    jobs: tuple[TrainingJob, ...] = ()
 
     @property
     def predates_digests(self) -> bool:
