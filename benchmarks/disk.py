@@ -74,7 +74,7 @@ def shuffled_pass(inputs: Inputs) -> None:
             loaders[f"LitData, {name}"] = peers.litdata_loader(chunks, kind, workers)
     job = Job("", -(-sequences // 128), warm=0, stream="pass")
     trials = _whole_passes(loaders, sequences) | our_trials(inputs, "dense", job, release=["zstd"])
-    times = run_race(inputs, trials, 3, budget=100)
+    times = run_race(inputs, trials, 3)
     headline(inputs, "A shuffled pass", times, "ours, lz4", "LitData", 3)
     headline(inputs, "A shuffled pass", times, "ours, lz4", "webdataset", 3)
 
@@ -86,7 +86,7 @@ def _against_the_release(
     trials = {}
     for label, job in jobs.items():
         trials |= our_trials(inputs, shape, job, pairs, set(pairs.values()), f"{label}: ")
-    times = run_race(inputs, trials, budget=30)
+    times = run_race(inputs, trials)
     for label in jobs:
         for kind, theirs in pairs.items():
             judge_speed(times, f"{label}: ours, {kind}", f"{label}: release, {theirs}", _NO_SLOWER)
@@ -133,7 +133,7 @@ def cold(inputs: Inputs) -> None:
             root = inputs.store("dense", kind)
             trials[label + name] = cold_trial(root, contender.trial(Job(str(root), count, warm=0)))
     trials |= pickle_trials(inputs, "dense", [0, cores(), 4 * cores()], count, cold=True)
-    times = run_race(inputs, trials, budget=40)
+    times = run_race(inputs, trials)
     headline(inputs, "From a cold page cache", times, "ours, lz4", "pickles", 4)
 
 
@@ -156,7 +156,7 @@ def other_disks(inputs: Inputs) -> None:
             if not (root := Path(memory, kind)).exists():
                 shutil.copytree(inputs.store("dense", kind), root)
             trials[f"tmpfs: {name}"] = contender.trial(job._replace(root=str(root)))
-        times = run_race(inputs, trials, budget=15)
+        times = run_race(inputs, trials)
     for label in ("conda", "tmpfs"):
         judge_speed(times, f"{label}: ours, lz4", f"{label}: release", _NO_SLOWER)
 

@@ -26,7 +26,7 @@ def rgb_arrays(inputs: Inputs) -> None:
     job = Job("", inputs.count(30), warm=8, modality="rgb", shape=(8, 4))
     trials = our_trials(inputs, "rgb", job)
     trials |= pickle_trials(inputs, "rgb", [0, cores()], inputs.count(8))
-    times = run_race(inputs, trials, 3, budget=20)
+    times = run_race(inputs, trials, 3)
     headline(inputs, "RGB arrays", times, "ours, lz4", "pickles", 4)
 
     root, job = inputs.store("rgb"), job._replace(count=inputs.count(10), warm=0)
@@ -35,7 +35,7 @@ def rgb_arrays(inputs: Inputs) -> None:
         for name, (contender, _) in inputs.contenders().items()
     }
     trials |= pickle_trials(inputs, "rgb", [0, cores(), 2 * cores()], job.count, cold=True)
-    times = run_race(inputs, trials, 3, budget=25)
+    times = run_race(inputs, trials, 3)
     headline(inputs, "RGB arrays, cold", times, "cold: ours, lz4", "pickles", 3)
 
 
@@ -65,6 +65,6 @@ def features(inputs: Inputs) -> None:
             return read_ahead(read, count(), cores(), cores())
 
         trials["floor: reading the bytes"] = per_item(floor, job.count, job.warm)
-        times = run_race(inputs, trials, budget=15)
+        times = run_race(inputs, trials)
     ratio = times["ours, lz4"] / times["floor: reading the bytes"]
     judge("features, our time / that of reading their bytes", ratio, at_most=1.5)

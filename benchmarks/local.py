@@ -55,7 +55,7 @@ def ingesting(inputs: Inputs) -> None:
         warm_up(tree)
         print(f"    {label}: {size(tree, '*.pkl') / 1e6:,.0f} MB of pickles, on {cores()} cores")
         trials = {n: partial(timed, path, tree) for n, path in (checkouts | {"ours": HERE}).items()}
-        show(times := race(trials, 3, budget=25), "s", 1)
+        show(times := race(trials, 3), "s", 1)
         judge_speed(times, "ours", "release", 1)
         name, tag = ("silhouette", "sil") if tree == inputs.tree else ("rgb", "rgb")
         smaller = size(tree, f"*{tag}*.pkl") / size(root / name, "*")

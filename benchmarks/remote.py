@@ -116,7 +116,7 @@ def _race(
     inputs: Inputs, trials: Mapping[str, Callable[[], tuple[float, float]]]
 ) -> dict[str, float]:
     """Show the wall-clock and CPU times a batch, and return the former."""
-    results = {name: np.median(runs, axis=0) for name, runs in take_turns(trials, 3, 35).items()}
+    results = {name: np.median(runs, axis=0) for name, runs in take_turns(trials, 3).items()}
     show(times := {name: wall for name, (wall, _) in results.items()})
     show({name: cpu for name, (_, cpu) in results.items()}, "ms of the client's own CPU a batch")
     judge_against_others(inputs, times)
