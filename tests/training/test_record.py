@@ -133,6 +133,9 @@ class Mine(nn.Module):
         return self.head(clips.mean((1, 3)))
 
 if __name__ == "__main__":
+    import os
+    os.environ["AWS_SESSION_TOKEN"] = "of-the-environment"
+    mirror = "https://me:in-a-url@127.0.0.1/store?signature=in-a-url"
     settings = Settings(device="cpu", loader={"storage_options": {"secret": SECRET}})
     for steps in (2, 3):
         recipe = Recipe.paper(Mine, batch=(2, 2), frames=3, steps=steps)
@@ -154,7 +157,9 @@ def test_a_script_counts_by_what_its_model_refers_to(ccgr, store, project):
     assert first["command"] == f"job.py {store} --secret=<removed>"
     assert (second["first_step"], second["precision"], second["ranks"]) == (3, "float32", 1)
     assert first["versions"]["torch"] == torch.__version__ and first["device"] == "cpu"
-    assert Path("run/source/job.py").read_text() == SCRIPT.replace("hush-hush", "<removed>")
+    expected = SCRIPT.replace("me:in-a-url@", "").replace("?signature=in-a-url", "")
+    expected = expected.replace("hush-hush", "<removed>").replace("of-the-environment", "<removed>")
+    assert Path("run/source/job.py").read_text() == expected
 
 
 def scaled(sample, factor):

@@ -1,7 +1,9 @@
 """A run's folder: its lock, and the files that describe the run to people."""
 
 import json
+import os
 import platform
+import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +27,9 @@ SOURCE = "source"
 
 _LIBRARIES = ("ccgr-data", "torch", "numpy", "av", "transformers", "timm", "torchvision")
 _SECRET_OPTIONS = ("key", "secret", "token", "password", "credential")
+_SECRET_VARIABLE = re.compile(r".*(KEY|KEY_ID|SECRET|TOKEN|PASSWORD)")
+_SHORTEST_SECRET = 8  # a variable's shorter value, such as "1", would match ordinary code
+_URL = re.compile(rb"""://[^\s"'`]+""")
 
 
 def kept_checkpoint(folder: Path, step: int) -> Path:
@@ -135,10 +140,21 @@ def this_job(
     )
 
 
-def _redacted(text: bytes, options: Mapping[str, Any]) -> bytes:
+def _redacted(text: bytes, storage_options: Mapping[str, Any]) -> bytes:
+    """Without the secrets that are in the options, in the environment or in a URL."""
+    variables = [
+        value
+        for name, value in os.environ.items()
+        if _SECRET_VARIABLE.fullmatch(name) and len(value) >= _SHORTEST_SECRET
+    ]
+    for secret in sorted([*_secrets_in(storage_options), *variables], key=len, reverse=True):
+        text = text.replace(os.fsencode(secret), b"<removed>")
+    return _URL.sub(lambda url: os.fsencode(without_secrets(os.fsdecode(url[0]))), text)
+
+
+def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
-            text = _redacted(text, value)
+            yield from _secrets_in(value)
         elif value and isinstance(value, str) and any(w in name.lower() for w in _SECRET_OPTIONS):
-            text = text.replace(value.encode(), b"<removed>")
-    return text
+            yield value
