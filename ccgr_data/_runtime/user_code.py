@@ -25,9 +25,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ccgr_data._runtime.user_imports import load, module_of, text_of
-
-__all__ = ["Code", "describe", "digest_of", "load", "tensor_digest"]
+from ccgr_data._runtime.user_imports import module_of, text_of
 
 _LIBRARIES = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
 _PLAIN = (type(None), str, bytes, Number, PurePath, Enum, range, slice, np.generic)

@@ -10,7 +10,8 @@ from ccgr_data.cli.options import JsonOption, print_json
 
 def command(
     folder: Annotated[
-        Path | None, typer.Option(help="Default: $CCGR_CACHE, then your cache folder.")
+        Path | None,
+        typer.Option(help="The cache's folder. Default: $CCGR_CACHE, then your cache folder."),
     ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Delete all that is cached.")] = False,
     as_json: JsonOption = False,

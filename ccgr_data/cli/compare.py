@@ -12,7 +12,9 @@ def command(
     ],
     form: Annotated[
         str | None,
-        typer.Option("--format", help="markdown, latex or csv. Default: tables for the terminal."),
+        typer.Option(
+            "--format", help="Print as markdown, latex or csv. Default: for the terminal."
+        ),
     ] = None,
     tables: Annotated[
         str,

@@ -33,7 +33,9 @@ def command(
     ] = None,
     metric: Annotated[
         str | None,
-        typer.Option(help="euclidean or cosine. Default: what the file says, else euclidean."),
+        typer.Option(
+            help="The distance: euclidean or cosine. Default: the file's, else euclidean."
+        ),
     ] = None,
     flatten: Annotated[
         bool | None,
@@ -47,8 +49,8 @@ def command(
     precision: Annotated[
         str | None,
         typer.Option(
-            help="float32 or float64, for cross-view protocols. Default: float32 if a check finds "
-            "it accurate enough."
+            help="The precision of cross-view scoring: float32 or float64. Default: float32 if a "
+            "check finds it accurate enough."
         ),
     ] = None,
     root: Annotated[

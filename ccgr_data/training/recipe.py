@@ -68,7 +68,9 @@ class Recipe(Record):
     augment: bool = _option(False, "Warp, flip and rotate images, and add noise to poses.")
     margin: _NotNegative = _option(0.2, "The margin of the triplet loss.")
     logit_scale: _Positive = _option(16.0, "Multiplies the logits before cross-entropy.")
-    optimizer: Literal["sgd", "adam", "adamw"] = _option("sgd", "sgd, adam or adamw.")
+    optimizer: Literal["sgd", "adam", "adamw"] = _option(
+        "sgd", "The optimizer: sgd, adam or adamw."
+    )
     rate: _Positive = _option(0.1, "The peak learning rate.")
     decay: _NotNegative = _option(5e-4, "Weight decay.")
     steps: PositiveInt = _option(240_000, "Optimizer steps. The drops move in proportion.")
