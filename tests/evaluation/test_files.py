@@ -72,7 +72,16 @@ def test_old_results_are_refused_or_named(summary, message, ccgr, tmp_path, no_p
         assert (result.code, message in " ".join((result.out + result.err).split())) == (code, True)
 
 
-@pytest.mark.parametrize("summary", [NOW, {"recipe": {"steps": 4}}, {"another": "tool's"}])
+@pytest.mark.parametrize(
+    "summary",
+    [
+        NOW,
+        {"recipe": {"steps": 4}},  # as 0.1.0 wrote it
+        {"recipe": {"steps": 4}, "validation": [], "start": None, "extensions": []},  # and 0.2.0
+        {"recipe": {"steps": 4}, "validation": [3, 7]},
+        {"another": "tool's"},
+    ],
+)
 def test_an_earlier_releases_results_stay_current(summary, tmp_path, no_plots):
     report = make_run(tmp_path, digest=None)
     (tmp_path / "run.json").write_text(json.dumps(summary))

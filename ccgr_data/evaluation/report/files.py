@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel, JsonValue, ValidationError
+from pydantic import BaseModel, JsonValue, ValidationError, field_validator
 
 from ccgr_data._runtime.figures import PICTURE_FORMATS, save_figure
 from ccgr_data._runtime.files import AnyPath, atomic_write, user_path
@@ -42,13 +42,19 @@ class ValidationScores(BaseModel):
 
 
 class RunSummary(BaseModel):
-    """What `run.json` says of a run's present state. Releases before 0.3.0 wrote only `recipe`."""
+    """What `run.json` says of a run's present state. Runs before 0.3.0 have only `recipe`."""
 
     digest: str | None = None
     scored_step: int | None = None  #: of the checkpoint that `embed` would use
     settings: dict[str, JsonValue] = {}
     validation: ValidationScores | None = None
     recipe: dict[str, JsonValue] = {}
+
+    @field_validator("validation", mode="before")
+    @classmethod
+    def _without_subjects(cls, given: object) -> object:
+        """Release 0.2.0 listed the validation subjects under this name."""
+        return None if isinstance(given, list) else given
 
 
 def holds_results(folder: Path) -> bool:
