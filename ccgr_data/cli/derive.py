@@ -75,7 +75,6 @@ def command(
 
     from ccgr_data._runtime.devices import compute_device
     from ccgr_data._runtime.user_imports import load
-    from ccgr_data.cli.training_options import recipe_value
 
     loaded = load(function)
     if isinstance(loaded, type):
@@ -91,9 +90,15 @@ def command(
         picture=picture,
         device=compute_device(None) if is_module and device is None else device,
         crop=crop,
-        rgb_size=recipe_value("rgb_size", rgb_size),
+        rgb_size=None if rgb_size is None else _size(rgb_size),
         rgb_fit=rgb_fit,
         **filters,
     )
     if is_rank0:
         stderr.print(str(report))
+
+
+def _size(text: str) -> Any:
+    from ccgr_data.cli.training_options import recipe_value  # takes a second, so only if needed
+
+    return recipe_value("rgb_size", text)
