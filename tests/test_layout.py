@@ -21,15 +21,16 @@ LAYERS = [
     ["training"],
     ["__init__"],  # the public names, which the trainer uses as any program would
     ["evaluation", "interop", "verify", "schema"],
-    ["ingest.derive"],  # it reads through the loader
+    ["derive"],
     ["loading"],
-    ["interop.frameworks", "interop.webdataset"],  # the loader calls these
     ["viewing"],
     ["roots"],
     ["synthetic"],
     ["ingest"],
+    ["sources"],
     ["store"],
     ["modalities"],
+    ["datasets"],
     ["catalog"],
     ["_runtime"],
     ["errors"],
@@ -73,7 +74,7 @@ def test_imports_point_down():
         for other in imported_files(path)
         if part_of(other) != part_of(file) and DEPTH[part_of(other)] <= DEPTH[part_of(file)]
     }
-    assert upward == {"ccgr_data.ingest.__init__ imports ccgr_data.ingest.derive"}  # a re-export
+    assert upward == {"ccgr_data.ingest.__init__ imports ccgr_data.derive.derive"}  # a re-export
 
 
 def test_no_files_import_each_other_in_a_circle():

@@ -73,8 +73,8 @@ def command(
     from ccgr_data._runtime.ranks import joined
     from ccgr_data.errors import UsageError
     from ccgr_data.ingest import IncompleteIngestError, ingest
-    from ccgr_data.ingest.source.faults import describe_faults
     from ccgr_data.roots import DEMO, locate
+    from ccgr_data.sources.faults import describe_faults
 
     if not (sources or demographics or partition or mini is not None):
         raise UsageError(

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ccgr_data.datasets import PROTOCOLS, Protocol
     from ccgr_data.evaluation.embeddings_file import (
         Embeddings,
         load_embeddings,
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
         score_run,
         write_embeddings,
     )
-    from ccgr_data.evaluation.protocol import PROTOCOLS, Protocol
     from ccgr_data.evaluation.provenance import Provenance
     from ccgr_data.evaluation.report.metrics import Group, RetrievalScores
     from ccgr_data.evaluation.report.report import (
@@ -49,7 +49,7 @@ __all__ = [
 ]
 
 # Modules that need no torch come first. One named `evaluate` would hide the function.
-_MODULES = ("provenance", "protocol", "report.report", "scoring", "embeddings_file")
+_MODULES = ("..datasets", ".provenance", ".report.report", ".scoring", ".embeddings_file")
 
 
 def __dir__() -> list[str]:
@@ -60,5 +60,5 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that reading a saved report never waits for torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    modules = (import_module(f"{__name__}.{module}") for module in _MODULES)
+    modules = (import_module(module, __name__) for module in _MODULES)
     return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -17,11 +17,11 @@ from ccgr_data._runtime.files import AnyPath, atomic_write, user_path
 from ccgr_data.catalog import Person
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.selection import Selection
+from ccgr_data.datasets.protocol import Protocol
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.evaluation import npz
 from ccgr_data.evaluation.distances import METRICS
 from ccgr_data.evaluation.other_datasets import split_keys
-from ccgr_data.evaluation.protocol import Protocol
 from ccgr_data.evaluation.provenance import CCGR, Provenance
 from ccgr_data.evaluation.report.files import EMBEDDINGS, check_current
 from ccgr_data.evaluation.report.report import AnyReport, GridReport, RetrievalReport, load_report

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from ccgr_data._runtime.files import AnyPath
 from ccgr_data._runtime.ranks import Rank
+from ccgr_data.datasets.protocol import Protocol, matching
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.evaluation.distances import Points
-from ccgr_data.evaluation.protocol import Protocol, matching
 from ccgr_data.evaluation.report.intervals import Floats
 from ccgr_data.evaluation.report.metrics import RANKS, Group, Matrix
 from ccgr_data.evaluation.retrieval import (

@@ -17,11 +17,11 @@ from ccgr_data.catalog import Person
 from ccgr_data.catalog.keys import CELLS
 from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.selection import Selection, as_list
+from ccgr_data.datasets import PROTOCOLS, Protocol, find_protocol
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.evaluation.cross_view import Grid, grid_averages
 from ccgr_data.evaluation.distances import METRICS, Points, as_array, device_for, full_precision
 from ccgr_data.evaluation.other_datasets import DatasetTestSet, score_dataset
-from ccgr_data.evaluation.protocol import PROTOCOLS, Protocol, find_protocol
 from ccgr_data.evaluation.provenance import CCGR, Provenance
 from ccgr_data.evaluation.report.metrics import (
     RetrievalScores,

@@ -21,7 +21,6 @@ Mask = NDArray[np.bool_]
 #: A partition file, or a list of keys.
 Gallery = AnyPath | Iterable[str]
 
-CCGR_PROTOCOLS = ("easy", "hard", "retrieval")
 
 _MIN_DENSITY = 0.25
 _PROBE_SALT = 0  # the presets' draws use 1 to 3

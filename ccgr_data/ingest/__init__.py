@@ -1,6 +1,6 @@
 """Writing stores: from the download or another store, and from a user's function."""
 
-from ccgr_data.ingest.derive import derive, remove_derived
+from ccgr_data.derive.derive import derive, remove_derived
 from ccgr_data.ingest.ingest import ingest
 from ccgr_data.ingest.report import DeriveReport, IncompleteIngestError, IngestReport
 

@@ -6,13 +6,14 @@ from functools import partial
 from zlib_ng.zlib_ng import crc32
 
 from ccgr_data._runtime.ranks import Rank
+from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest.source.convert import Video, read_copies
-from ccgr_data.ingest.source.faults import LeftOut, gap
-from ccgr_data.ingest.source.listing import Listing, ShardFiles, survey
+from ccgr_data.ingest.listing import Listing, ShardFiles, survey
 from ccgr_data.ingest.write.shards import Offered, ShardJob, encode
 from ccgr_data.modalities import MODALITIES, Modality
 from ccgr_data.modalities.derived import Derived, Description, Undescribed, is_picture
+from ccgr_data.sources.convert import Video, read_copies
+from ccgr_data.sources.faults import LeftOut, gap
 from ccgr_data.store import Store
 from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.manifest import Gap
@@ -67,7 +68,7 @@ class FileSource:
     def _first_array(self, name: str) -> tuple[int, Description] | None:
         for shard in self._listing.shards():
             for code, files in shard.files.items() if shard.modality == name else ():
-                array = read_copies(Undescribed(name), code, files, LeftOut([], []))
+                array = read_copies(Undescribed(name), format_key(code), files, LeftOut([], []))
                 if array is not None and not isinstance(array, Video):
                     frame = array.shape[1:]
                     fields = {"dtype": array.dtype.name, "picture": is_picture(frame, array.dtype)}
@@ -83,7 +84,7 @@ def _read(
     left: LeftOut,
 ) -> Iterator[Offered]:
     for code, files in shard.files.items():
-        found, name = read_copies(modality, code, files, left), files[0].entry.name
+        found, name = read_copies(modality, format_key(code), files, left), files[0].entry.name
         advance(sum(file.entry.size for file in files))
         if isinstance(found, Video):
             data = found.data
@@ -92,4 +93,4 @@ def _read(
             try:
                 yield Offered(encode(code, found, codec), name)
             except DataError as error:
-                left.faults.append(gap(name, str(error), modality.name, code))
+                left.faults.append(gap(name, str(error), modality.name, format_key(code)))

@@ -11,10 +11,10 @@ from ccgr_data._runtime.files import AnyPath
 from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.keys import CELLS, format_key, parse_key
 from ccgr_data.errors import DataError, LostError, UsageError
-from ccgr_data.ingest.source.faults import LeftOut, gap
-from ccgr_data.ingest.source.listing import Survey
+from ccgr_data.ingest.listing import Survey
 from ccgr_data.ingest.write.shards import Offered, ShardJob, encode, stored_sequence
 from ccgr_data.modalities import Modality
+from ccgr_data.sources.faults import LeftOut, gap
 from ccgr_data.store import Location, Store
 from ccgr_data.store.format.codecs import Codec, Member
 from ccgr_data.store.format.index import Rows, rows_of
@@ -119,7 +119,7 @@ class StoreSource:
                         raise DataError("is missing or damaged in the source store")
                     yield Offered(self._recompressed(name, row, member, codec), format_key(code))
                 except DataError as error:
-                    left.faults.append(gap(format_key(code), str(error), name, code))
+                    left.faults.append(gap(format_key(code), str(error), name, format_key(code)))
 
     def _members(self, name: str, rows: Rows) -> Sequence[Member | None]:
         """None for a member that is lost. A network fault is raised."""

@@ -18,15 +18,15 @@ from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.ingest import compatibility
 from ccgr_data.ingest.from_files import FileSource
 from ccgr_data.ingest.from_store import StoreSource, as_store
+from ccgr_data.ingest.listing import Listing
 from ccgr_data.ingest.report import IncompleteIngestError, IngestReport
-from ccgr_data.ingest.source.archives import open_source
-from ccgr_data.ingest.source.faults import describe_faults
-from ccgr_data.ingest.source.listing import Listing
 from ccgr_data.ingest.subject_table import read_demographics
 from ccgr_data.ingest.write.commit import existing_store
 from ccgr_data.ingest.write.shards import Builder, Outcome, ShardJob
 from ccgr_data.ingest.write.update import is_filled, updating
 from ccgr_data.modalities import MODALITIES, Modality, modalities_named
+from ccgr_data.sources.archives import open_source
+from ccgr_data.sources.faults import describe_faults
 from ccgr_data.store import Location, Store
 from ccgr_data.store.format.codecs import CODECS, Codec
 from ccgr_data.store.format.manifest import Gap, Manifest

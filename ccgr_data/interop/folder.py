@@ -12,12 +12,12 @@ from ccgr_data._runtime.progress import stderr
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest.source.faults import describe_faults, gap, printable
-from ccgr_data.interop.folder_listing import list_walks, read_folder_partition
-from ccgr_data.interop.walk_files import BadFileError
 from ccgr_data.interop.walks import Preparation, Size
 from ccgr_data.loading import Sample
 from ccgr_data.loading.arguments import given_rank, thread_count
+from ccgr_data.sources.faults import describe_faults, gap, printable
+from ccgr_data.sources.folder_listing import list_walks, read_folder_partition
+from ccgr_data.sources.walk_files import BadFileError
 
 _MOST_THREADS = 8
 

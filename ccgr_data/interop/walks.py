@@ -13,16 +13,6 @@ from torch.nn.functional import pad
 
 from ccgr_data._runtime.files import user_path
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest.source.convert import checked_array
-from ccgr_data.ingest.source.unpickle import load_array
-from ccgr_data.interop.walk_files import (
-    blaming,
-    candidates,
-    describe_candidates,
-    is_picture_file,
-    read_file,
-    read_pictures,
-)
 from ccgr_data.loading import transforms
 from ccgr_data.loading.arguments import height_and_width
 from ccgr_data.modalities import MODALITIES, Fit, Modality, make_fit, modality_name
@@ -30,6 +20,16 @@ from ccgr_data.modalities.base import Array
 from ccgr_data.modalities.derived import Undescribed
 from ccgr_data.modalities.images import GreyImages
 from ccgr_data.modalities.parsing import Parsing
+from ccgr_data.sources.convert import checked_array
+from ccgr_data.sources.unpickle import load_array
+from ccgr_data.sources.walk_files import (
+    blaming,
+    candidates,
+    describe_candidates,
+    is_picture_file,
+    read_file,
+    read_pictures,
+)
 from ccgr_data.store.format.video import count_frames, decode_video
 
 Size = int | tuple[int, int]

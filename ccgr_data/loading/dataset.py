@@ -299,7 +299,7 @@ class CCGR(Resumable):
 
     def webdataset(self) -> "DataPipeline":
         """The same samples as a `webdataset.DataPipeline`, with `__key__` and `__url__` added."""
-        from ccgr_data.interop.webdataset import as_pipeline
+        from ccgr_data.loading.webdataset import as_pipeline
 
         shards = self._subset.store.shards[next(iter(self._subset.stored))]
         return as_pipeline(self, {s: f"{self.root}/{shard.path}" for s, shard in shards.items()})

@@ -10,8 +10,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.errors import UsageError
-from ccgr_data.interop.frameworks import called_by_lightning
 from ccgr_data.loading.arguments import whole_number
+from ccgr_data.loading.frameworks import called_by_lightning
 from ccgr_data.loading.passes import Cursor, Passes
 from ccgr_data.loading.sampling import Sampling, StreamSettings
 

@@ -9,8 +9,8 @@ from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.ranks import ALONE, Rank, current_rank
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
-from ccgr_data.interop.frameworks import called_by_accelerate
 from ccgr_data.loading.decoder import Decoder
+from ccgr_data.loading.frameworks import called_by_accelerate
 from ccgr_data.loading.order import Numbers, Purpose, pass_length, pass_order
 from ccgr_data.loading.rows import Subset
 

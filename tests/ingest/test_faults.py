@@ -9,7 +9,7 @@ import pytest
 
 from ccgr_data import CCGR
 from ccgr_data.ingest import ingest
-from ccgr_data.ingest.source import unpickle
+from ccgr_data.sources import unpickle
 from ccgr_data.store import Location, Store
 from tests import processes, trees
 from tests.trees import array_for, put, store_files, write_tree

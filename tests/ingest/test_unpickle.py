@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from ccgr_data import DataError
-from ccgr_data.ingest.source.convert import read_sequence
-from ccgr_data.ingest.source.unpickle import load_array
 from ccgr_data.modalities import MODALITIES
+from ccgr_data.sources.convert import read_sequence
+from ccgr_data.sources.unpickle import load_array
 from tests.fuzzing import mutations
 
 FRAMES = np.arange(3 * 4 * 5, dtype=np.uint8).reshape(3, 4, 5)

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 
 from ccgr_data import DataError, UsageError
 from ccgr_data.ingest import ingest
-from ccgr_data.ingest.source.convert import read_sequence
-from ccgr_data.ingest.source.paths import identify, leftover
+from ccgr_data.ingest.paths import identify, leftover
 from ccgr_data.modalities import MODALITIES, check_derived_name, modality_name
 from ccgr_data.modalities.derived import DTYPES, Derived, Description, Undescribed, is_picture
+from ccgr_data.sources.convert import read_sequence
 from tests import trees
 from tests.fuzzing import mutations
 

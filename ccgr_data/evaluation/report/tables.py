@@ -10,9 +10,9 @@ from rich.table import Column, Table
 
 from ccgr_data._runtime.html import html_table
 from ccgr_data.catalog import COVARIATES, VIEWS, WALKS
+from ccgr_data.datasets.protocol import CCGR_PROTOCOLS
 from ccgr_data.evaluation.report import published
 from ccgr_data.evaluation.report.metrics import LABELS, Group, Matrix
-from ccgr_data.evaluation.test_set import CCGR_PROTOCOLS
 
 Percents = Mapping[str, float]
 Row = Sequence[object]

@@ -13,9 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ccgr_data.catalog.keys import CELLS, parse_key
+from ccgr_data.catalog.keys import CELLS, format_key, parse_key
 from ccgr_data.errors import DataError
-from ccgr_data.ingest.source.faults import lost
 from ccgr_data.ingest.write.commit import (
     existing_store,
     publish,
@@ -25,6 +24,7 @@ from ccgr_data.ingest.write.commit import (
 )
 from ccgr_data.ingest.write.receipts import IndexedShard, read_receipts, receipt_path
 from ccgr_data.modalities import Modality
+from ccgr_data.sources.faults import lost
 from ccgr_data.store import Location, Store
 from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.frame_shapes import frame_shape_of
@@ -97,7 +97,7 @@ def _repaired(store: Store, modality: str, gone: list[Gap]) -> Contents:
                 shards[subject] = found
             elif found.shard != shard:
                 codes = np.setdiff1d(shards[subject].rows["code"], found.rows["code"])
-                gone += [lost(modality, code) for code in codes.tolist()]
+                gone += [lost(modality, format_key(code)) for code in codes.tolist()]
                 location.remove(receipt_path(modality, subject))
                 shards[subject] = found
         elif subject not in shards:

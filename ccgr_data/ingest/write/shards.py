@@ -9,11 +9,12 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from ccgr_data._runtime.threads import stop_if_abandoned
+from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import LostError
-from ccgr_data.ingest.source.faults import LeftOut, gap, lost
 from ccgr_data.ingest.write import names
 from ccgr_data.ingest.write.receipts import Receipt, read_receipt, receipt_path
 from ccgr_data.modalities.base import Array, Modality
+from ccgr_data.sources.faults import LeftOut, gap, lost
 from ccgr_data.store import Location, Store
 from ccgr_data.store.format.codecs import Codec, Member
 from ccgr_data.store.format.frame_shapes import frame_shape_of
@@ -173,7 +174,7 @@ class Builder:
                     if stored := self._read_stored(job, rows[at : at + 1]):
                         yield stored
                     else:
-                        left.faults.append(lost(job.modality.name, codes[at]))
+                        left.faults.append(lost(job.modality.name, format_key(codes[at])))
                 at += 1
             if offered and at < len(codes) and codes[at] == offered.sequence.code:
                 yield self._choose(job, offered, rows[at : at + 1], left, overwritten)
@@ -196,7 +197,9 @@ class Builder:
         elif self._same_contents(job.modality, new, stored):
             return stored
         elif not self._replace:
-            left.faults.append(gap(offered.source, _DIFFERS, job.modality.name, new.code))
+            left.faults.append(
+                gap(offered.source, _DIFFERS, job.modality.name, format_key(new.code))
+            )
             return stored
         overwritten.append(new.code)
         return new

@@ -10,7 +10,7 @@ from ccgr_data._runtime.progress import stderr
 from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.keys import Codes, parse_key
 from ccgr_data.errors import LostError
-from ccgr_data.ingest.source.paths import packed_codes
+from ccgr_data.ingest.paths import packed_codes
 from ccgr_data.ingest.write.commit import (
     commit,
     current_manifest,

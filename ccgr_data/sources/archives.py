@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest.source.paths import is_clutter
+from ccgr_data.sources.clutter import is_clutter
 from ccgr_data.store.io.location import without_secrets
 
 #: Says whether to go into a folder, given its path inside the source.

@@ -70,7 +70,7 @@ def derive(
     are skipped. Under torchrun the ranks share the subjects, unless `distributed` is False.
     """
     # Imported here so that `ccgr ingest` never waits for torch.
-    from ccgr_data.ingest.function import applied, sharing_ranks
+    from ccgr_data.derive.function import applied, sharing_ranks
     from ccgr_data.loading.dataset import CCGR
 
     check_derived_name(name)

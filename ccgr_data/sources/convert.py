@@ -8,10 +8,10 @@ import numpy as np
 from rich.filesize import decimal
 
 from ccgr_data.errors import CCGRError, DataError
-from ccgr_data.ingest.source.archives import SourceFile
-from ccgr_data.ingest.source.faults import LeftOut, gap, printable
-from ccgr_data.ingest.source.unpickle import OtherFormError, load_array
 from ccgr_data.modalities.base import Array, Companion, Modality, Shape
+from ccgr_data.sources.archives import SourceFile
+from ccgr_data.sources.faults import LeftOut, gap, printable
+from ccgr_data.sources.unpickle import OtherFormError, load_array
 from ccgr_data.store.format.limits import check_limits
 from ccgr_data.store.format.video import count_frames, video_frame_shape
 
@@ -51,7 +51,7 @@ def checked_array(modality: Modality, array: Array) -> Array:
 
 
 def read_copies(
-    modality: Modality, code: int, files: Sequence[SourceFile], left: LeftOut
+    modality: Modality, key: str, files: Sequence[SourceFile], left: LeftOut
 ) -> Array | Video | None:
     """The sequence that these files hold, if the good ones agree. Adds the rest to `left`."""
     sequence, first, first_data = None, "", b""
@@ -72,7 +72,7 @@ def read_copies(
                 left.ignored.append(printable(f"{source.path}/{entry.name}"))
                 continue
             cause = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
-            left.faults.append(gap(entry.name, str(cause), modality.name, code))
+            left.faults.append(gap(entry.name, str(cause), modality.name, key))
             continue
         if sequence is None:
             sequence, first, first_data = copy, f"{source.path.name}/{entry.name}", data
@@ -80,7 +80,7 @@ def read_copies(
             cause = (
                 f"differs from {first!r}, which is the same {modality.name} sequence. Remove one"
             )
-            left.faults.append(gap(entry.name, cause, modality.name, code))
+            left.faults.append(gap(entry.name, cause, modality.name, key))
             return None
     return sequence
 

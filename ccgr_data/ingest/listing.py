@@ -13,12 +13,13 @@ import numpy as np
 
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.catalog.keys import CELLS, Codes, parse_key
+from ccgr_data.catalog.keys import CELLS, Codes, format_key, parse_key
 from ccgr_data.errors import DataError
-from ccgr_data.ingest.source import paths as layout
-from ccgr_data.ingest.source.archives import Source, SourceEntry, SourceFile
-from ccgr_data.ingest.source.faults import gap, printable
+from ccgr_data.ingest import paths as layout
 from ccgr_data.modalities import COMPANIONS
+from ccgr_data.sources.archives import Source, SourceEntry, SourceFile
+from ccgr_data.sources.clutter import SYNTHETIC_MARK, is_clutter
+from ccgr_data.sources.faults import gap, printable
 from ccgr_data.store.format.manifest import Gap
 
 #: A source's number, and a folder in it.
@@ -153,7 +154,7 @@ class Listing:
     def _scan(self, number: int, advance: Callable[[int], None]) -> None:
         source, before = self._sources[number], self.files
         above = source.path.parts[-3:]  # the source may itself be a subject's or a walk's folder
-        marked = any((up / layout.SYNTHETIC_MARK).exists() for up in source.path.parents[:3])
+        marked = any((up / SYNTHETIC_MARK).exists() for up in source.path.parents[:3])
 
         def wanted(folder: str) -> bool:
             subject = layout.subject_of_walk((*above, *folder.split("/")))
@@ -161,7 +162,7 @@ class Listing:
 
         for entry in source.entries(wanted):
             advance(1)
-            marked |= posixpath.basename(entry.name) == layout.SYNTHETIC_MARK
+            marked |= posixpath.basename(entry.name) == SYNTHETIC_MARK
             try:
                 self._add(number, entry, above)
             except DataError as error:
@@ -174,9 +175,9 @@ class Listing:
     def _add(self, number: int, entry: SourceEntry, above: Sequence[str]) -> None:
         *folders, file = entry.name.split("/")
         path, name = (*above, *folders, file), os.fsencode(entry.name)
-        in_clutter = any(layout.is_clutter(folder) for folder in folders if folder != "..")
+        in_clutter = any(is_clutter(folder) for folder in folders if folder != "..")
         found = None
-        if not in_clutter and not layout.is_clutter(file):
+        if not in_clutter and not is_clutter(file):
             if entry.problem:
                 raise DataError(entry.problem)
             found = layout.identify(path, self._extra)
@@ -220,7 +221,9 @@ class Listing:
         """Record a fault of a file, or of the folder that lies `levels` above it."""
         parts = name.split("/")
         blamed = "/".join(parts[: max(0, len(parts) - levels)]) or name
-        self.faults[number, blamed] = gap(blamed, cause, modality, code)
+        self.faults[number, blamed] = gap(
+            blamed, cause, modality, format_key(code) if code else None
+        )
 
 
 def survey(listing: Listing, rank: Rank, *, list_ignored: bool) -> Survey:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ccgr_data.catalog.keys import format_key
 from ccgr_data.store.format.manifest import Gap
 
 _LISTED_IN_FULL, _EXAMPLES = 20, 3
@@ -25,14 +24,13 @@ def printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def gap(name: str, cause: str, modality: str | None = None, code: int | None = None) -> Gap:
-    key = None if code is None else format_key(code)
+def gap(name: str, cause: str, modality: str | None = None, key: str | None = None) -> Gap:
     return Gap(source=printable(name), cause=printable(cause), modality=modality, key=key)
 
 
-def lost(modality: str, code: int) -> Gap:
+def lost(modality: str, key: str) -> Gap:
     cause = "is lost from the store, and these sources have no good copy of it"
-    return gap(format_key(code), cause, modality, code)
+    return gap(key, cause, modality, key)
 
 
 def describe_faults(faults: Sequence[Gap], *, in_full: bool = False) -> list[str]:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from ccgr_data._runtime.files import AnyPath
 from ccgr_data._runtime.progress import progress, stderr
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest.source.archives import Source
-from ccgr_data.interop.walk_files import (
+from ccgr_data.modalities import Modality
+from ccgr_data.sources.archives import Source
+from ccgr_data.sources.walk_files import (
     BadFileError,
     Candidates,
     candidates,
     describe_candidates,
     is_picture_file,
 )
-from ccgr_data.modalities import Modality
 from ccgr_data.store.partition import read_lists
 
 #: The most files under one folder: 180,000 walks with a picture for each of 110 frames.

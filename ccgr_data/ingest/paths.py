@@ -15,13 +15,8 @@ from ccgr_data.catalog.keys import CELLS, code_of, pack, unpack
 from ccgr_data.catalog.subjects import LAST_SUBJECT, subject_id
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.modalities import COMPANIONS, MODALITIES
+from ccgr_data.sources.clutter import is_clutter
 
-#: A file of this name anywhere in a source makes the store synthetic.
-SYNTHETIC_MARK = "SYNTHETIC.txt"
-
-_CLUTTER = {"__macosx", "@eadir", "lost+found", "thumbs.db", "desktop.ini"}
-_CLUTTER |= {"$recycle.bin", "recycler", "#recycle", "@recycle", "system volume information"}
-_CLUTTER |= {"#snapshot", "~snapshot", "@snapshots", "@recently-snapshot"}
 _BY_TAG = {tag: name for name, modality in MODALITIES.items() for tag in modality.tags}
 # In the full layout the tag follows the view with nothing between: 180_1sil-..., oversil-...
 _BEFORE_TAG = "(?:(?<![a-z])|(?<=over)|(?<=avi))"
@@ -63,11 +58,6 @@ class Leftover(NamedTuple):
     codes: range
     modality: str | None = None
     levels: int = 0  #: how far above the file lies the folder that the fault should name
-
-
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder is hidden, or was made by an operating system or file server."""
-    return name.startswith(".") or name.lower() in _CLUTTER
 
 
 def identify(parts: Sequence[str], extra: tuple[str, ...] = ()) -> tuple[str, int] | None:

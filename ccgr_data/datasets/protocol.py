@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ccgr_data._runtime.files import AnyPath, user_path
-from ccgr_data.catalog.names import Record, choose
+from ccgr_data.catalog.names import Record
 from ccgr_data.errors import UsageError
-from ccgr_data.evaluation.test_set import CCGR_PROTOCOLS
+
+CCGR_PROTOCOLS = ("easy", "hard", "retrieval")
 
 #: Names of conditions, in which `*`, `?` and `[...]` work as in a shell. One may stand alone.
 Patterns = Annotated[
@@ -77,56 +78,7 @@ def matching(conditions: Iterable[str], patterns: Iterable[str]) -> list[str]:
     return [name for name in conditions if any(fnmatchcase(name, one) for one in patterns)]
 
 
-_KNOWN = (
-    Protocol(
-        name="casia-b",
-        gallery=("nm-01", "nm-02", "nm-03", "nm-04"),
-        probes={"NM": ("nm-05", "nm-06"), "BG": ("bg-01", "bg-02"), "CL": ("cl-01", "cl-02")},
-        subjects=[f"{number:03d}" for number in range(75, 125)],
-        views=11,
-    ),
-    Protocol(
-        name="sustech1k",
-        gallery="*00-nm*",
-        probes={
-            "Normal": "*01-nm*",
-            "Bag": "*bg*",
-            "Clothing": "*cl*",
-            "Carrying": "*cr*",
-            "Umbrella": "*ub*",
-            "Uniform": "*uf*",
-            "Occlusion": "*oc*",
-            "Night": "*nt*",
-            "Overall": "*0[1234]*",
-        },
-        subjects=800,
-        views=12,
-    ),
-    Protocol(
-        name="ccpg",
-        gallery={"CL": ("U1_D1", "U2_D2", "U3_D3"), "UP": "U0_D3", "DN": "U1_D1", "BG": "U0_D0"},
-        probes={"CL": ("U0_D0", "U0_D0_BG"), "UP": "U3_D3", "DN": "U1_D0", "BG": "U0_D0_BG"},
-        reid=True,
-        view_separator="_",
-        subjects=[str(number) for number in range(100, 200)],
-        views=10,
-    ),
-    Protocol(name="gait3d", scoring="retrieval", subjects=1000),
-)
-PROTOCOLS = {protocol.name: protocol for protocol in _KNOWN}
-
-
-def find_protocol(given: str | Protocol | AnyPath) -> str | Protocol:
-    """From a name or a JSON file to the name of one of CCGR's protocols, or another's data."""
-    if isinstance(given, Protocol):
-        return given
-    if str(given).lower().endswith(".json"):
-        return _read_protocol(given)
-    name = choose("protocol", given, [*CCGR_PROTOCOLS, *PROTOCOLS])
-    return PROTOCOLS.get(name, name)
-
-
-def _read_protocol(given: AnyPath) -> Protocol:
+def read_protocol(given: AnyPath) -> Protocol:
     path = user_path(given)
     try:
         fields = json.loads(path.read_bytes())

@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ccgr_data.errors import DataError
-from ccgr_data.ingest.source.paths import is_clutter
 from ccgr_data.modalities import Modality
 from ccgr_data.modalities.base import Array
 from ccgr_data.modalities.parsing import Parsing
+from ccgr_data.sources.clutter import is_clutter
 from ccgr_data.store.format.limits import check_limits
 
 _ARRAYS = (".pkl", ".pickle", ".npy")

@@ -1,1 +1,0 @@
-"""Reading a download: its archives, paths and files."""

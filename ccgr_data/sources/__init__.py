@@ -1,0 +1,1 @@
+"""People's files: listing them, and reading archives, pickles, pictures and videos. No torch."""
