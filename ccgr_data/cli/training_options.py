@@ -71,6 +71,9 @@ def _read(
     compiled: Annotated[
         bool, typer.Option("--compile", help="Compile the model with torch.compile.")
     ] = False,
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Save GPU memory by recomputing activations.")
+    ] = False,
     threads: ThreadsOption = None,
     log_every: Annotated[int, typer.Option(help="Steps between log lines.")] = Settings.log_every,
     save_every: Annotated[
@@ -94,6 +97,7 @@ def _read(
         device=device,
         precision=precision,
         compile=compiled,
+        recompute=recompute,
         threads=threads,
         log_every=log_every,
         save_every=save_every,

@@ -36,6 +36,7 @@ class Settings:
     device: str | None = None  #: cpu, cuda or cuda:N; by default CUDA if there is a GPU
     precision: str | None = None  #: by default float16 on a GPU and float32 on the CPU
     compile: bool = False
+    recompute: bool = False  #: recompute activations in the backward pass, to save memory
     threads: int | None = None  #: decoding threads on each rank
     log_every: int = 100
     save_every: int = 2000

@@ -61,6 +61,12 @@ class Declaration:
     fused_optimizer: bool = False
     #: Whether `lengths` stays on the CPU, where reading it does not wait for the GPU.
     cpu_lengths: bool = False
+    #: Fields of its output, besides embeddings and logits, that are joined over the ranks.
+    gathered: tuple[str, ...] = ()
+    #: More arguments for `DistributedDataParallel`, such as `{"static_graph": True}`.
+    ddp: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether its BatchNorm layers become `SyncBatchNorm` on several GPUs.
+    sync_batchnorm: bool = True
 
 
 def declaration_of(model: nn.Module | type[nn.Module]) -> Declaration:
