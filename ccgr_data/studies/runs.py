@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import JsonValue
 
-from ccgr_data.evaluation.provenance import CCGR, Provenance
+from ccgr_data.evaluation.provenance import CCGR, Provenance, differences
 from ccgr_data.evaluation.report import files
 from ccgr_data.evaluation.report.intervals import Tally
 from ccgr_data.evaluation.report.metrics import tallies
@@ -66,6 +66,20 @@ class ComparedRun:
             settings[f"{prefix}metric"] = result.report.metric
             settings[f"{prefix}flatten"] = result.report.flatten
         return settings
+
+    def is_seed_of(self, other: "ComparedRun") -> bool:
+        """Whether the two differ in their seed, and in nothing else that they record."""
+        ours, theirs = self.provenance, other.provenance
+        seeds = {run.settings.get("seed") for run in (self, other)} - {None}
+        if not (ours and theirs and len(seeds) == 2):
+            return False
+        same_code = not differences(ours.fingerprint, theirs.fingerprint)
+        return same_code and self._experiment(ours) == other._experiment(theirs)
+
+    def _experiment(self, origin: Provenance) -> object:
+        is_validated = self.validation or self.settings.get("validate")  # each has its best step
+        data = (origin.trained_on, origin.training_data, origin.test_transform)
+        return self.settings | {"seed": None}, None if is_validated else origin.step, data
 
     def has_checkpoint_of(self, other: "ComparedRun") -> bool:
         own, theirs = self.provenance, other.provenance
