@@ -25,7 +25,12 @@ if TYPE_CHECKING:
         RetrievalReport,
         load_report,
     )
-    from ccgr_data.evaluation.scoring import check_scorable, evaluate, retrieval_scores
+    from ccgr_data.evaluation.scoring import (
+        check_scorable,
+        evaluate,
+        retrieval_scores,
+        scoring_options,
+    )
 
 __all__ = [
     "PROTOCOLS",
@@ -45,6 +50,7 @@ __all__ = [
     "retrieval_scores",
     "save_embeddings",
     "score_run",
+    "scoring_options",
     "write_embeddings",
 ]
 

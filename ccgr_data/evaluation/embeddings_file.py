@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,26 +15,40 @@ from pydantic import TypeAdapter
 from ccgr_data._runtime.devices import Device
 from ccgr_data._runtime.files import AnyPath, atomic_write, user_path
 from ccgr_data.catalog import Person
-from ccgr_data.catalog.names import choose
+from ccgr_data.catalog.names import Record, choose
 from ccgr_data.catalog.selection import Selection
-from ccgr_data.datasets.protocol import Protocol
+from ccgr_data.datasets import DatasetInfo, Partition, Protocol, dataset_named
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.evaluation import npz
 from ccgr_data.evaluation.distances import METRICS
 from ccgr_data.evaluation.other_datasets import split_keys
 from ccgr_data.evaluation.provenance import CCGR, Provenance
 from ccgr_data.evaluation.report.files import EMBEDDINGS, check_current
-from ccgr_data.evaluation.report.report import AnyReport, GridReport, RetrievalReport, load_report
+from ccgr_data.evaluation.report.report import AnyReport, load_report
 from ccgr_data.evaluation.scoring import evaluate
 from ccgr_data.evaluation.test_set import CCGRTestSet, as_texts, sequence_codes
 
 EmbeddingBlock = ArrayLike | torch.Tensor
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _PEOPLE = TypeAdapter(dict[int, Person])
 _LABELS = ("subject", "walk", "view")
+
+
+class _SavedDataset(Record):
+    """What scoring needs of a `DatasetInfo`."""
+
+    name: str
+    protocol: Protocol | None
+    partition: Partition
+
+    def info(self) -> DatasetInfo:
+        return replace(dataset_named(self.name), protocol=self.protocol, partition=self.partition)
+
+
 # How each optional member of an .npz is read.
 _OPTIONAL: dict[str, Callable[[NDArray[Any]], Any]] = {
+    "dataset": lambda text: _SavedDataset.model_validate_json(text.item()).info(),
     "gallery": as_texts,
     "flatten": bool,
     "one_probe": bool,
@@ -58,13 +72,14 @@ class Embeddings:
     metric: str = "euclidean"
     provenance: Provenance | None = field(default=None, repr=False)
     people: Mapping[int, Person] = field(default_factory=dict, repr=False)
+    dataset: DatasetInfo | None = None
 
     def evaluate(
         self, protocol: str | Protocol | AnyPath | None = None, **options: Any
     ) -> AnyReport:
         """`evaluate` with the file's settings, unless `options` gives one that is not None."""
         given = {name: value for name, value in options.items() if value is not None}
-        names = ("metric", "flatten", "synthetic", "provenance", "people")
+        names = ("metric", "flatten", "synthetic", "provenance", "people", "dataset")
         settings = {name: getattr(self, name) for name in names}
         if not given.keys() & {"gallery", "partition"} and not given.get("one_probe"):
             settings |= {"gallery": self.gallery, "one_probe": self.one_probe}
@@ -98,7 +113,7 @@ def load_embeddings(path: AnyPath) -> Embeddings:
     return stored
 
 
-def score_run(folder: AnyPath, device: Device = None) -> GridReport | RetrievalReport:
+def score_run(folder: AnyPath, device: Device = None) -> Any:
     """A run's own scores: those of its embeddings, with no filters or other options.
 
     The saved report is returned if it is that one. Otherwise this rank scores and saves it.
@@ -113,14 +128,14 @@ def score_run(folder: AnyPath, device: Device = None) -> GridReport | RetrievalR
             report = stored.evaluate(device=device)
             report.save(folder)
     except UsageError:  # the embeddings were deleted, or they need --partition
-        if not isinstance(report, GridReport | RetrievalReport) or report.filters:
+        if not report or getattr(report, "filters", None):
             raise
-    if not isinstance(report, GridReport | RetrievalReport):
-        raise UsageError(f"The scores in {folder} are not on CCGR.")
     return report
 
 
 def _is_default_report(report: AnyReport, stored: Embeddings) -> bool:
+    if stored.dataset and stored.dataset.protocol:
+        return False
     test_set = CCGRTestSet(stored.keys, None, stored.gallery, stored.one_probe, Selection(), {})
     found = report.protocol, report.test_set, report.metric, report.flatten, report.provenance
     wanted = test_set.protocol, test_set.digest(), stored.metric, stored.flatten, stored.provenance
@@ -175,6 +190,7 @@ def write_embeddings(
     shape: Sequence[int] | None = None,
     dtype: DTypeLike = np.float32,
     *,
+    dataset: DatasetInfo | None = None,
     metric: str = "euclidean",
     flatten: bool = False,
     gallery: Iterable[str] | None = None,
@@ -201,6 +217,9 @@ def write_embeddings(
         "one_probe": bool(one_probe),
         "synthetic": bool(synthetic),
     }
+    if dataset is not None:
+        saved = {name: getattr(dataset, name) for name in _SavedDataset.model_fields}
+        small["dataset"] = _SavedDataset(**saved).model_dump_json()
     if gallery is not None:
         small["gallery"] = as_texts(gallery)
     if provenance is not None:
@@ -256,7 +275,7 @@ def save_embeddings(
 
 
 def _check_keys(keys: list[str], provenance: Provenance | None) -> None:
-    if provenance and provenance.dataset != CCGR:
+    if provenance and provenance.dataset not in (CCGR, "ccgr-mini"):
         split_keys(keys)
     else:
         sequence_codes(keys)

@@ -10,8 +10,8 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from ccgr_data._runtime.files import AnyPath
 from ccgr_data._runtime.ranks import Rank
+from ccgr_data.datasets import Partition
 from ccgr_data.datasets.protocol import Protocol, matching
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.evaluation.distances import Points
@@ -25,7 +25,6 @@ from ccgr_data.evaluation.retrieval import (
     whole_gallery,
 )
 from ccgr_data.evaluation.test_set import Indices, as_texts, check_unique
-from ccgr_data.store.partition import read_lists
 
 #: Cross-view scoring is repeated in float64 if rounding decides more of its outcomes than this.
 FLOAT32_TOLERANCE = 1e-4
@@ -58,11 +57,10 @@ class DatasetTestSet:
         self,
         keys: Sequence[str],
         protocol: Protocol,
-        partition: AnyPath | None,
+        partition: Partition,
         probes: Iterable[str] | None,
     ) -> None:
-        lists = read_lists(partition, "TEST_SET", "PROBE_SET") if partition else [[], []]
-        test_subjects, listed_probes = lists
+        test_subjects, listed_probes = list(partition.test), list(partition.probes)
         if probes is not None and protocol.probes:
             raise UsageError(
                 f"The {protocol.name} protocol chooses its probes. Leave `probes` out."

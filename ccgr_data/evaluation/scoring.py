@@ -3,7 +3,9 @@
 import os
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +18,16 @@ from ccgr_data._runtime.ranks import ALONE, Rank, joined
 from ccgr_data.catalog import Person
 from ccgr_data.catalog.keys import CELLS
 from ccgr_data.catalog.names import choose
+from ccgr_data.catalog.presets import DRAWS
 from ccgr_data.catalog.selection import Selection, as_list
-from ccgr_data.datasets import PROTOCOLS, Protocol, find_protocol
+from ccgr_data.datasets import (
+    PROTOCOLS,
+    DatasetInfo,
+    Partition,
+    Protocol,
+    find_protocol,
+    read_partition,
+)
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.evaluation.cross_view import Grid, grid_averages
 from ccgr_data.evaluation.distances import METRICS, Points, as_array, device_for, full_precision
@@ -42,6 +52,7 @@ def evaluate(
     keys: Iterable[str],
     protocol: str | Protocol | AnyPath | None = None,
     *,
+    dataset: DatasetInfo | None = None,
     gallery: Gallery | None = None,
     partition: AnyPath | None = None,
     one_probe: bool = False,
@@ -83,6 +94,7 @@ def evaluate(
     precision = precision and choose("precision", precision, ("float32", "float64"))
     if partition is not None and gallery is not None:
         raise UsageError("Give a gallery or a partition file, not both.")
+    protocol = protocol or (dataset.protocol if dataset else None)
     chosen, gallery = _find_protocol(protocol, provenance), partition or gallery
 
     test_set: CCGRTestSet | DatasetTestSet
@@ -91,7 +103,7 @@ def evaluate(
         if filters or one_probe or not isinstance(gallery, str | os.PathLike | None):
             option = next(iter(filters), "one_probe" if one_probe else "a list of gallery keys")
             raise UsageError(f"The {chosen.name} protocol does not take {option}: that is CCGR's.")
-        test_set = DatasetTestSet(texts, chosen, gallery, probes)
+        test_set = DatasetTestSet(texts, chosen, _partition(gallery, dataset), probes)
         facts = {"protocol": chosen.name, "rules": test_set.rules, "left_out": test_set.left_out}
     else:
         selection = Selection(keys=probes, **filters)
@@ -133,10 +145,42 @@ def evaluate(
         return GridReport.model_validate(facts | _score_grid(test_set, points, precision, rank))
 
 
+def scoring_options(
+    dataset: DatasetInfo, filters: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """How a store's selection is scored, for `evaluate`, `check_scorable` or `write_embeddings`.
+
+    evaluate(embeddings, keys, **scoring_options(ds.dataset, ds.filters))
+    """
+    filters, lists = filters or {}, dataset.partition
+    is_ccgr = dataset.name in (CCGR, "ccgr-mini")
+    one_probe = any(preset in DRAWS for preset in filters.get("preset", ()))
+    scores_everyone = is_ccgr or "train" in filters.get("split", ())
+    partition = Partition(test=() if scores_everyone else lists.test, probes=lists.probes)
+    return {
+        "dataset": replace(dataset, partition=partition),
+        "gallery": list(lists.gallery) if lists.gallery and not one_probe else None,
+        "one_probe": one_probe,
+    }
+
+
+def _partition(file: AnyPath | None, dataset: DatasetInfo | None) -> Partition:
+    return read_partition(file) if file else dataset.partition if dataset else Partition()
+
+
 def check_scorable(
-    keys: Iterable[str], *, gallery: Gallery | None = None, one_probe: bool = False
+    keys: Iterable[str],
+    *,
+    dataset: DatasetInfo | None = None,
+    gallery: Gallery | None = None,
+    one_probe: bool = False,
 ) -> None:
     """Raise the `UsageError` that `evaluate` would raise for these keys, before embedding them."""
+    if dataset and dataset.name not in (CCGR, "ccgr-mini"):
+        if not dataset.protocol:
+            raise UsageError(f"{dataset.title} has no protocol.")
+        DatasetTestSet(as_texts(keys), dataset.protocol, dataset.partition, None)
+        return
     test_set = CCGRTestSet(keys, None, gallery, one_probe, Selection(), {})
     if test_set.protocol != "retrieval":
         Grid(test_set.codes, test_set.is_probe, values=1, easy=False)
@@ -146,7 +190,11 @@ def _find_protocol(
     given: str | Protocol | AnyPath | None, provenance: Provenance | None
 ) -> str | Protocol | None:
     chosen = None if given is None else find_protocol(given)
-    if provenance and provenance.dataset != CCGR and not isinstance(chosen, Protocol):
+    if (
+        provenance
+        and provenance.dataset not in (CCGR, "ccgr-mini")
+        and not isinstance(chosen, Protocol)
+    ):
         raise UsageError(
             f"These embeddings are of {provenance.dataset}, not of CCGR. Name its protocol with "
             f"--protocol: {', '.join(PROTOCOLS)}, or a JSON file of your own."

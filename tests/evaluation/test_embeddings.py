@@ -29,7 +29,7 @@ def test_what_is_saved_comes_back_and_numpy_reads_it(tmp_path):
     stored = load_embeddings(path)
     assert isinstance(stored.embeddings, np.memmap) and stored.keys == KEYS
     with np.load(path) as arrays:
-        assert np.array_equal(arrays["embeddings"], EMBEDDINGS) and arrays["format_version"] == 3
+        assert np.array_equal(arrays["embeddings"], EMBEDDINGS) and arrays["format_version"] == 4
     options = {"flatten": True, "gallery": KEYS[:20], "synthetic": True}
     assert stored.evaluate() == evaluate(EMBEDDINGS, KEYS, **options)
     assert stored.evaluate(one_probe=True).probes == 9
@@ -163,7 +163,7 @@ def test_large_files_are_never_held_in_memory(tmp_path):
         ({"embeddings": EMBEDDINGS, "keys": np.array(KEYS, object)}, "pickled"),
         ({"embeddings": EMBEDDINGS.astype(object), "keys": KEYS}, "pickled"),
         ({"embeddings": EMBEDDINGS, **download_names(), "view": ["0_3"]}, "lengths differ"),
-        ({"format_version": 4}, "version 4.*Upgrade"),
+        ({"format_version": 5}, "version 5.*Upgrade"),
     ],
 )
 def test_faulty_contents_are_named(tmp_path, arrays, message):

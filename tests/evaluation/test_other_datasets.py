@@ -99,7 +99,7 @@ def test_missing_conditions_and_views_are_caveats():
         ("gait3d", {"probes": ["a/b/c"]}, "None of the listed probes"),
         ("casia-b", {"covariates": "BG"}, "does not take covariates"),
         ("casia-b", {"probes": CASIA.keys}, "chooses its probes"),
-        ("casia", {}, "Choose from.*casia-b"),
+        ("casia", {}, "Nearest: casia-b"),
         ("absent.json", {}, "Cannot read the protocol"),
         (Protocol(name="x", gallery="none", probes={"all": "*"}), {}, "nothing to score"),
     ],
@@ -135,7 +135,7 @@ def test_the_command_takes_free_keys_and_a_protocol_file(ccgr, tmp_path):
             save_embeddings(path, [CASIA.embeddings], keys, **options)
     save_embeddings(path, [CASIA.embeddings], CASIA.keys, provenance=origin)
     result = ccgr("evaluate", path)
-    assert result.code == 2 and "casia-b, sustech1k" in result.err
+    assert result.code == 2 and "casia-b, ccpg" in result.err
 
     fields = {"gallery": "nm-0[1-4]", "probes": {"coat": "cl-*"}, "ignore": ["bg*", "nm-0[56]"]}
     protocol.write_text(json.dumps(fields), "utf-16")
