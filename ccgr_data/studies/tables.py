@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from rich.console import Console
 
+from ccgr_data._runtime import latex
 from ccgr_data._runtime.files import atomic_write
 from ccgr_data.catalog.names import choose
 from ccgr_data.evaluation.report.intervals import Interval
 from ccgr_data.evaluation.report.tables import csv_text, new_table
-from ccgr_data.studies import latex
 
 ENDINGS = {"markdown": ".md", "latex": ".tex", "csv": ".csv"}
 _FILE_WIDTH = 500  # in a file or a pipe, no cell is folded

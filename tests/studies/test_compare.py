@@ -10,9 +10,9 @@ import pyarrow as pa
 import pytest
 
 from ccgr_data import UsageError, evaluate
+from ccgr_data._runtime.latex import _SYMBOLS
 from ccgr_data.evaluation import Protocol, Provenance, save_embeddings
 from ccgr_data.studies import compare
-from ccgr_data.studies.latex import _SYMBOLS
 from tests import processes
 from tests.evaluation.reference import make
 
