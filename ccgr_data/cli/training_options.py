@@ -48,9 +48,11 @@ def _read(
     like: Annotated[
         str | None, _in_recipe(f"Borrow the recipe of one of: {', '.join(BUILT_IN)}.")
     ] = None,
+    dataset: Annotated[
+        str | None, _in_recipe("Take the recipe for this dataset. Default: the store's.")
+    ] = None,
     mini: Annotated[
-        bool | None,
-        _in_recipe("Mini's recipe or the full set's. Default: as the store is.", "--mini/--full"),
+        bool | None, _in_recipe("Short for --dataset ccgr-mini, or ccgr.", "--mini/--full")
     ] = None,
     model_arg: Annotated[
         list[str] | None, _in_recipe("An argument for the model's constructor, as size=6.")
@@ -92,7 +94,8 @@ def _read(
     **fields: object,
 ) -> TrainingOptions:
     changes = {name: recipe_value(name, given) for name, given in fields.items()}
-    changes |= {"like": like, "mini": mini, "model_args": model_arguments(model_arg) or None}
+    changes |= {"like": like, "dataset": dataset, "mini": mini}
+    changes["model_args"] = model_arguments(model_arg) or None
     settings = Settings(
         device=device,
         precision=precision,

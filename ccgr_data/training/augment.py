@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,11 @@ POSE = "pose"
 #: For each joint, its counterpart on the other side of the body.
 OTHER_SIDE = torch.tensor([0, *(joint + joint % 2 * 2 - 1 for joint in range(1, len(JOINTS)))])
 
-_PROBABILITY = 0.2
+Augmentation = Literal["warp", "erase"]
+
+#: The probabilities of a warp, a flip, a rotation and an erasure.
+_PROBABILITIES = {"warp": (0.2, 0.2, 0.2, 0), "erase": (0, 0, 0.3, 0.3)}
+_ERASED_AREA, _ERASED_ASPECT, _ERASING_TRIES = (0.05, 0.2), (0.3, 1 / 0.3), 100
 _DEGREES = 10
 _JOINT_NOISE = 0.03  # as a fraction of the body's spread about its centre
 
@@ -37,7 +41,7 @@ class Draws:
     ) -> None:
         """`sizes` has the number of clips on each rank, and `longest` bounds their lengths."""
         self._seed, self._total, self._longest, self._device = seed, sum(sizes), longest, device
-        self._own = slice(sum(sizes[: rank.rank]), sum(sizes[: rank.rank + 1]))
+        self._rows = slice(sum(sizes[: rank.rank]), sum(sizes[: rank.rank + 1]))
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def uniform(self, *shape: int, frames: int = 0) -> Tensor:
@@ -47,24 +51,27 @@ class Draws:
     def normal(self, *shape: int, frames: int = 0) -> Tensor:
         return self._draw(torch.randn, shape, frames)
 
-    def choices(self, count: int) -> Array:
-        """`count` uniform numbers for each clip, as a NumPy array. Every call gives the same."""
-        return np.random.default_rng(self._seed).random((self._total, count))[self._own]
+    def choices(self, count: int, stream: int = 0) -> Array:
+        """`count` uniform numbers for each clip, as a NumPy array: the same on every call."""
+        generator = np.random.Generator(np.random.PCG64(self._seed).jumped(stream))
+        return generator.random((self._total, count))[self._rows]
 
     def _draw(self, draw: Callable[..., Tensor], shape: tuple[int, ...], frames: int) -> Tensor:
         if frames:  # as many as the recipe allows, since another rank's clips may be longer
             return self._draw(draw, (max(frames, self._longest), *shape), 0)[:, :frames]
-        return draw(self._total, *shape, generator=self._generator, device=self._device)[self._own]
+        return draw(self._total, *shape, generator=self._generator, device=self._device)[self._rows]
 
 
 class _Changes(NamedTuple):
-    """Which clips are warped, flipped and rotated, and by how much."""
+    """Which clips are warped, flipped, rotated and partly erased, and by how much."""
 
     warped: Array
     flipped: Array
     rotated: Array
+    erased: Array
     corners: Array  #: from 0 to 1, for each warped clip
     angles: Array  #: for each rotated clip
+    rectangles: Array  #: from 0 to 1, for each erased clip
 
 
 def check_augmentable(modalities: Mapping[str, Modality], *, raw_pose: bool) -> None:
@@ -81,18 +88,26 @@ def check_augmentable(modalities: Mapping[str, Modality], *, raw_pose: bool) -> 
 
 
 def augment_clips(
-    clips: Mapping[str, Tensor], modalities: Mapping[str, Modality], draws: Draws
+    clips: Mapping[str, Tensor],
+    modalities: Mapping[str, Modality],
+    draws: Draws,
+    augmentation: Augmentation = "warp",
 ) -> dict[str, Tensor]:
-    """The authors' perspective warp, flip and rotation, each with a probability of 0.2.
+    """OpenGait's two augmentations: warp, flip and rotate, or rotate and erase a rectangle.
 
     Images come as uncut floats, and are returned cut. All frames and modalities of a clip change
     alike. A pose cannot follow a warp of the image, so with a pose there is no warp.
     """
     chances, corners, turns = np.split(draws.choices(8), [3, 7], axis=1)
-    warped, flipped, rotated = (chances < _PROBABILITY).T
+    erasing, rectangles = np.split(draws.choices(3 + 2 * _ERASING_TRIES, stream=1), [1], axis=1)
+    warped, flipped, rotated, erased = (
+        np.hstack([chances, erasing]) < _PROBABILITIES[augmentation]
+    ).T
     warped = warped & (POSE not in clips)
     angles = np.radians((2 * turns[rotated, 0] - 1) * _DEGREES)
-    changes = _Changes(warped, flipped, rotated, corners[warped], angles)
+    changes = _Changes(
+        warped, flipped, rotated, erased, corners[warped], angles, rectangles[erased]
+    )
 
     result = dict(clips)
     images = [name for name in clips if modalities[name].is_image]
@@ -115,7 +130,25 @@ def _change_images(clips: Tensor, modality: Modality, changes: _Changes, insets:
     clips = cut(_change(clips, changes.warped, lambda some: _warp(some, perspectives(insets))))
     clips = _change(clips, changes.flipped, lambda some: some.flip(-1))
     maps = rotations(changes.angles, clips.shape[-2] / clips.shape[-1])
-    return _change(clips, changes.rotated, partial(_warp, maps=maps))
+    clips = _change(clips, changes.rotated, partial(_warp, maps=maps))
+    return _change(clips, changes.erased, partial(_erase, choices=changes.rectangles))
+
+
+def _erase(clips: Tensor, choices: Array) -> Tensor:
+    """Black out one rectangle in each clip: the first of its tries that fits inside the frame."""
+    frame = np.array(clips.shape[-2:])
+    kept = np.ones((len(clips), *frame), bool)
+    for mask, (place, *tries) in zip(kept, choices.reshape(len(clips), -1, 2), strict=True):
+        for area, aspect in tries:
+            area = np.interp(area, (0, 1), _ERASED_AREA) * frame.prod()
+            aspect = np.interp(aspect, (0, 1), _ERASED_ASPECT)
+            sides = np.rint(np.sqrt([area * aspect, area / aspect])).astype(int)
+            if (sides < frame).all():
+                top, left = (place * (frame - sides + 1)).astype(int)
+                mask[top : top + sides[0], left : left + sides[1]] = False
+                break
+    masks = upload(torch.from_numpy(kept), clips.device)
+    return (clips.flatten(1, -3) * masks[:, None]).view(clips.shape)
 
 
 def _change_poses(poses: Tensor, changes: _Changes) -> Tensor:

@@ -2,18 +2,31 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Annotated, Any, Literal
+from functools import reduce
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, PositiveInt, PrivateAttr, ValidationError, model_validator
+from pydantic import (
+    Field,
+    PositiveInt,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 from torch import nn
 
 from ccgr_data._runtime.user_code import describe
 from ccgr_data.catalog.names import Record, choose
 from ccgr_data.catalog.selection import as_list
+from ccgr_data.datasets import DATASETS, DatasetInfo, dataset_named
+from ccgr_data.datasets.ccgr import CCGR, CCGR_MINI
+from ccgr_data.datasets.info import RecipeValues
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities import MODALITIES, RGBFit, modalities_named
-from ccgr_data.training.models.declaration import MINI_SGD, RecipeValues, declaration_of
+from ccgr_data.training.augment import Augmentation
+from ccgr_data.training.models.declaration import declaration_of
 from ccgr_data.training.models.registry import BUILT_IN, DEFAULT_MODEL, Model, model_class, name_of
 
 #: PyTorch's names for three of the fields.
@@ -38,10 +51,20 @@ def _option(default: object, description: str, **typed: str) -> Any:
     return Field(default, description=description, json_schema_extra={**typed})
 
 
+class _Request(NamedTuple):
+    """What `Recipe.paper` was asked for, which gives a recipe for each dataset."""
+
+    network: type[nn.Module]
+    like: type[nn.Module]  #: the model whose recipes it follows
+    changes: tuple[RecipeValues, ...]
+
+
 class Recipe(Record):
     """A model and how to train it. Start from the paper's, and change what you need.
 
     Recipe.paper(Mine, modality=["silhouette", "pose"], steps=2000, model_args={"size": 6})
+
+    Until its dataset is known, a recipe has only the fields that are the same on all datasets.
     """
 
     model: str
@@ -65,7 +88,10 @@ class Recipe(Record):
         (128, 64), "Height x width of RGB frames.", form=r"\d+x\d+", example="128x64"
     )
     rgb_fit: RGBFit = _option("stretch", "How RGB frames get that size: stretch, frame or person.")
-    augment: bool = _option(False, "Warp, flip and rotate images, and add noise to poses.")
+    augment: bool = _option(False, "Augment images, and add noise to poses.")
+    augmentation: Augmentation = _option(
+        "warp", "How to augment images: warp (also flips and rotates) or erase (also rotates)."
+    )
     margin: _NotNegative = _option(0.2, "The margin of the triplet loss.")
     logit_scale: _Positive = _option(16.0, "Multiplies the logits before cross-entropy.")
     optimizer: Literal["sgd", "adam", "adamw"] = _option(
@@ -92,9 +118,10 @@ class Recipe(Record):
         0, "Seeds the weights, the batches and the augmentation."
     )
 
-    # Neither is saved: a run's files never say what code to import.
+    # None of these is saved: a run's files never say what code to import.
     _model_class: type[nn.Module] | None = PrivateAttr(None)
-    _on_mini: "Recipe | None" = PrivateAttr(None)
+    _request: _Request | None = PrivateAttr(None)  # until the dataset is known
+    _source: str = PrivateAttr("")
 
     @classmethod
     def paper(
@@ -102,38 +129,89 @@ class Recipe(Record):
         model: Model = DEFAULT_MODEL,
         *,
         like: str | None = None,
+        dataset: str | DatasetInfo | None = None,
         mini: bool | None = None,
         **changes: object,
     ) -> "Recipe":
         """A model's own recipe, or that of the baseline `like`. Changes that are None are ignored.
 
-        Unless `mini` decides it, `train` takes Mini's recipe or the full set's, as the store is.
-        Values that depend on a change follow it, unless they are given too: the drops keep their
-        places in a run of another length, and another optimizer brings its own rate and decay.
+        Without `dataset`, `train` takes the recipe for its store's. `mini` chooses between CCGR's
+        two. Values that depend on a change follow it, unless they are given too: the drops keep
+        their places in a run of another length, and another optimizer brings its rate and decay.
         """
+        if dataset is not None and mini is not None:
+            raise UsageError(f"mini names a dataset too. Give only one; got {dataset!r} as well.")
         network = model_class(model)
         describe(network)  # reads its files now, in case they are edited before the run starts
-        own = followed = declaration_of(network)
-        if like:
-            followed = declaration_of(model_class(choose("model for like", like, BUILT_IN)))
-        # The scale belongs to the network's classifier, so it is never taken from `like`.
-        scale = own.recipe.get("logit_scale", 16.0 if name_of(network) in BUILT_IN else 1.0)
+        followed = model_class(choose("model for like", like, BUILT_IN)) if like else network
+        declared = declaration_of(network).recipe
+        # These belong to the network, so they are never taken from `like`.
+        fixed = {
+            "logit_scale": declared.get("logit_scale", 16 if name_of(network) in BUILT_IN else 1),
+            "modality": declared.get("modality"),
+        }
         given = {name: value for name, value in changes.items() if value is not None}
-        given = {"logit_scale": scale, "modality": own.recipe.get("modality"), **given}
+        request = _Request(network, followed, (fixed | given,))
+        if dataset is not None:
+            return cls._on(request, dataset)
+        recipe = cls._on_any_dataset(request)
+        return recipe if mini is None else recipe.for_store(mini=mini)
 
-        defaults = {name: field.default for name, field in cls.model_fields.items()}
-        defaults["model"] = name_of(network)
-        on_mini = cls._of(network, defaults, MINI_SGD, followed.recipe, followed.mini_recipe, given)
-        recipe = on_mini if mini else cls._of(network, defaults, followed.recipe, given)
-        recipe._on_mini = on_mini if mini is None else None
+    def for_dataset(self, dataset: str | DatasetInfo) -> "Recipe":
+        """The whole recipe, as `train` uses it: `recipe.for_dataset(ds.dataset)`.
+
+        A recipe that already has its dataset is returned as it is.
+        """
+        return self._on(self._request, dataset) if self._request else self
+
+    def for_store(self, *, mini: bool) -> "Recipe":
+        """`for_dataset`, for CCGR-Mini or the full set."""
+        return self.for_dataset(CCGR_MINI if mini else CCGR)
+
+    def model_copy(
+        self, *, update: Mapping[str, Any] | None = None, deep: bool = False
+    ) -> "Recipe":
+        """A copy with changes that are checked and followed as in `paper`."""
+        update = update or {}
+        if update.get("model", self.model) != self.model:
+            raise UsageError("A recipe keeps its model. For another, call Recipe.paper.")
+        if request := self._request:
+            return self._on_any_dataset(request._replace(changes=(*request.changes, update)))
+        return self._of(self._model_class, _changed(dict(self), update), self._source)
+
+    @property
+    def depends_on_store(self) -> bool:
+        """Whether it lacks fields, which `for_dataset` fills in."""
+        return len(vars(self)) < len(_DEFAULTS)
+
+    @property
+    def source(self) -> str:
+        """A sentence that says whose recipe it is. Empty until `for_dataset`, and in saved runs."""
+        return self._source
+
+    @classmethod
+    def _on(cls, request: _Request, dataset: str | DatasetInfo) -> "Recipe":
+        dataset = dataset_named(dataset) if isinstance(dataset, str) else dataset
+        values, source = _published(request, dataset)
+        arguments = values["model_args"] if request.like is request.network else {}
+        values |= {"model": name_of(request.network), "model_args": arguments}
+        values = _layered(values, *request.changes)
+        if isinstance(given := values["model_args"], dict):
+            values["model_args"] = arguments | given
+        return cls._of(request.network, values, f"The recipe is based on {source}.")
+
+    @classmethod
+    def _on_any_dataset(cls, request: _Request) -> "Recipe":
+        """Only the fields that all datasets agree on, so that it shows no value that is wrong."""
+        recipe, *others = (cls._on(request, dataset) for dataset in DATASETS.values())
+        for name, value in list(recipe):
+            if any(getattr(other, name) != value for other in others):
+                del vars(recipe)[name]
+        recipe._request, recipe._source = deepcopy(request), ""
         return recipe
 
     @classmethod
-    def _of(
-        cls, network: type[nn.Module] | None, values: dict[str, Any], *layers: RecipeValues
-    ) -> "Recipe":
-        for layer in layers:
-            values = _changed(values, layer)
+    def _of(cls, network: type[nn.Module] | None, values: dict[str, Any], source: str) -> "Recipe":
         if len(frames := as_list(values["frames"])) == 1:
             values["frames"] = frames * 2
         if network:
@@ -143,28 +221,18 @@ class Recipe(Record):
             recipe = cls.model_validate(deepcopy(values))
         except ValidationError as error:
             raise UsageError(" ".join(map(_explain, error.errors()))) from None
-        recipe._model_class = network
+        recipe._model_class, recipe._source = network, source
         return recipe
 
-    def model_copy(
-        self, *, update: Mapping[str, Any] | None = None, deep: bool = False
-    ) -> "Recipe":
-        """A copy with changes that are checked and followed as in `paper`, on Mini too."""
-        if (update or {}).get("model", self.model) != self.model:
-            raise UsageError("A recipe keeps its model. For another, call Recipe.paper.")
-        recipe = self._of(self._model_class, dict(self), update or {})
-        recipe._on_mini = self._on_mini and self._on_mini.model_copy(update=update)
-        return recipe
+    if not TYPE_CHECKING:  # or mypy would accept any attribute
 
-    def for_store(self, *, mini: bool) -> "Recipe":
-        """The recipe to use on a store: `recipe.for_store(mini=ds.mini)`. `train` calls this."""
-        chosen = self._on_mini if mini and self._on_mini else self
-        return self._of(self._model_class, dict(chosen))
-
-    @property
-    def depends_on_store(self) -> bool:
-        """Whether it has other values on Mini, and `for_store` has not yet chosen between them."""
-        return self._on_mini is not None and dict(self._on_mini) != dict(self)
+        def __getattr__(self, name: str) -> Any:
+            if name in type(self).model_fields:
+                raise UsageError(
+                    f"This recipe's {name} depends on the dataset. Name that with "
+                    "Recipe.paper(..., dataset=NAME), or call recipe.for_dataset(ds.dataset)."
+                )
+            return super().__getattr__(name)
 
     @property
     def modalities(self) -> list[str]:
@@ -180,11 +248,47 @@ class Recipe(Record):
             f"Pass the model again: --model FILE.py:{name}, or model={name} in Python."
         )
 
+    @model_serializer(mode="wrap")
+    def _without_usual_augmentation(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """A run's digest covers these values, and runs of release 0.3.0 lack this field."""
+        return {
+            name: value
+            for name, value in dump(self).items()
+            if (name, value) != ("augmentation", "warp")
+        }
+
     @model_validator(mode="after")
     def _frames_run_upwards(self) -> "Recipe":
         if self.frames[0] > self.frames[1]:
             raise ValueError(f"frames runs from fewest to most; got {self.frames}.")
         return self
+
+
+_DEFAULTS = {name: field.default for name, field in Recipe.model_fields.items()}
+
+
+def _published(request: _Request, dataset: DatasetInfo) -> tuple[dict[str, Any], str]:
+    """The values that the model takes on a dataset, and where they come from, in words."""
+    name, declared = name_of(request.like), declaration_of(request.like)
+    if dataset.name == CCGR.name or name in dataset.recipes:
+        layers = (declared.recipe, dataset.schedule, dataset.recipes.get(name, {}))
+        return _layered(_DEFAULTS, *layers), f"that of {name} on {dataset.title}"
+
+    values = _layered(_DEFAULTS, CCGR_MINI.schedule, declared.recipe, declared.mini_recipe)
+    source = f"that of {name} on {CCGR_MINI.title}"
+    if dataset.name == CCGR_MINI.name:
+        return values, source
+    if not dataset.schedule:
+        return values, f"{source}, since none is known for {dataset.title}"
+    if "batch" in declared.recipe:  # and its steps with it, since they count its batches
+        return values, f"{source}, since it declares its own batch"
+    taken = ("batch", "steps", "drops") if values["schedule"] == "drops" else ("batch", "steps")
+    values = _layered(values, {field: dataset.schedule[field] for field in taken})
+    return values, f"{source}, with the batch and the schedule of {dataset.title}"
+
+
+def _layered(values: dict[str, Any], *layers: RecipeValues) -> dict[str, Any]:
+    return reduce(_changed, layers, values)
 
 
 def _changed(values: dict[str, Any], given: RecipeValues) -> dict[str, Any]:
@@ -198,6 +302,10 @@ def _changed(values: dict[str, Any], given: RecipeValues) -> dict[str, Any]:
     if isinstance(steps := changes.get("steps"), int):
         drops = (drop * steps // values["steps"] for drop in values["drops"])
         following["drops"] = tuple(drop for drop in drops if drop > 0)
+    if changes.get("augment") is False:
+        changes["augmentation"] = "warp"
+    elif "augmentation" in changes:
+        following["augment"] = True
     if changes.get("ordered") is False:
         following["slack"] = 0
     if (schedule := changes.get("schedule", "drops")) != "drops":

@@ -44,6 +44,25 @@ def test_each_change_has_its_chance_and_its_limit():
     torch.testing.assert_close(result[untouched], clips[untouched][..., 10:54], atol=1e-2, rtol=0)
 
 
+def test_erasing_has_its_chances_and_its_limits():
+    clips = torch.arange(1.0, 65).expand(1000, 2, 64, 64)
+    draws = Draws(0, ALONE, [1000], 1, clips.device)
+    result = augment_clips({"silhouette": clips}, MODALITIES, draws, "erase")["silhouette"]
+    assert torch.equal(result[:, 0], result[:, 1])
+    frames = result[:, 0]
+    upright = ((frames == clips[:, 0, :, 10:54]) | (frames == 0)).flatten(1).all(1)
+    black = frames[upright] == 0
+    erased = black[black.flatten(1).any(1)]
+    assert 1 - upright.float().mean() == pytest.approx(0.3, abs=0.04)
+    assert len(erased) / len(black) == pytest.approx(0.3, abs=0.05)
+    heights, widths = erased.any(2).sum(1), erased.any(1).sum(1)
+    assert torch.equal(erased.sum((1, 2)), heights * widths)
+    areas, aspects = heights * widths / (64 * 44), heights / widths
+    assert 0.045 < areas.min() < 0.06 and 0.19 < areas.max() < 0.21
+    assert 0.27 < aspects.min() < 0.5 and 3 < aspects.max() < 3.6
+    assert erased[:, [0, -1]].any(2).any(0).all() and erased[..., [0, -1]].any(1).any(0).all()
+
+
 def test_all_frames_of_a_clip_change_alike_and_the_batch_is_left_as_it_was():
     clips = torch.rand(40, 1, 64, 64, generator=torch.manual_seed(0)).repeat(1, 3, 1, 1)
     before = clips.clone()

@@ -21,6 +21,7 @@ from ccgr_data.training import (
     load_model,
     train,
 )
+from ccgr_data.training.models import DeepGaitV2
 from tests import processes
 from tests.training import mine
 from tests.training.helpers import tiny
@@ -79,9 +80,18 @@ def test_every_way_in_gives_the_embeddings_of_aligned_and_cut_masks(ccgr, run, f
         torch.testing.assert_close(embed_sequence(model, walk), expected[0])
 
 
+@pytest.mark.parametrize("depths", [(1, 1, 1, 1), (1, 4, 4, 1), (2, 1, 3, 1)])
+def test_opengaits_deepgaitv2_is_imported_at_its_own_depth(depths, tmp_path):
+    model = DeepGaitV2(3, 1 / 16, depths)
+    torch.save({"model": model.opengait_weights(), "iteration": 1}, tmp_path / "theirs.pt")
+    imported = load_model(tmp_path / "theirs.pt")
+    assert (imported.depths, len(imported.blocks)) == (depths, sum(depths))
+    torch.testing.assert_close(imported.state_dict(), model.state_dict())
+
+
 def test_ccgrs_subjects_are_not_taken_for_another_datasets(ccgr, run, folder, tmp_path):
     ccgr("embed", run, "--folder", folder, "--out", tmp_path / "a.npz")
-    assert load_embeddings(tmp_path / "a.npz").provenance.trained_on == (1, 2, 3)
+    assert load_embeddings(tmp_path / "a.npz").provenance.trained_on[0] == "ccgr:0001"
     report = json.loads(ccgr("evaluate", tmp_path / "a.npz", "--protocol=casia-b", "--json").out)
     assert not report.get("seen_subjects")
 

@@ -17,11 +17,12 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-RecipeValues = Mapping[str, object]
+from ccgr_data.datasets.ccgr import CCGR_MINI
+from ccgr_data.datasets.info import RecipeValues
 
 #: The authors' schedules, as values of a `Recipe`. Those of SGD are the recipe's defaults.
 ADAM: RecipeValues = {"optimizer": "adam", "steps": 320_000, "drops": (200_000,)}
-MINI_SGD: RecipeValues = {"optimizer": "sgd", "steps": 80_000, "drops": (30_000, 55_000, 65_000)}
+MINI_SGD: RecipeValues = CCGR_MINI.schedule
 
 GREY_IMAGES = ("silhouette", "parsing")
 
@@ -45,7 +46,7 @@ class Declaration:
     half_precision: bool = True
     #: The values in which its recipe differs from the defaults of `Recipe`.
     recipe: RecipeValues = field(default_factory=dict)
-    #: Further changes on CCGR-Mini.
+    #: Further changes on CCGR-Mini, which recipes for other datasets start from too.
     mini_recipe: RecipeValues = field(default_factory=dict)
     #: Test sequences are cut at this many frames. None: they are whole.
     longest: int | None = None

@@ -76,7 +76,7 @@ class ResNet(GaitModel):
     """Four stages of blocks on each frame, the maximum over time, and 16 horizontal parts."""
 
     #: For each stage, its number of blocks and whether they have a temporal convolution.
-    depths: ClassVar[tuple[int, ...]]
+    depths: tuple[int, ...]
     temporal: ClassVar[tuple[bool, ...]]
 
     def __init__(self, classes: int, width: float = 1.0) -> None:
