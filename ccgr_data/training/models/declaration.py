@@ -1,14 +1,15 @@
 """What a model tells the trainer about itself. Baselines and users' models say it the same way.
 
-Any `nn.Module` whose `forward(clips)` returns embeddings will do. All the rest is optional, and so
-are the arguments `lengths` and `batch`:
+Any `nn.Module` whose `forward(clips)` returns embeddings will do. All the rest is optional. After
+the first argument, a method gets those that it names:
 
     declaration = Declaration(...)
-    def forward(self, clips, lengths, batch): ...
+    def forward(self, clips, lengths, labels, batch): ...  # labels is None in testing
     def training_losses(self, output, labels, recipe, batch): ...  # a loss, or a dict of terms
     def configure_optimizer(self, recipe): ...          # an optimizer, or (optimizer, scheduler)
     def augment(self, clips, lengths, draws, batch): ...  # one or more views of the batch
     def test_embeddings(self, clips, lengths, batch): ...  # if testing differs from `forward`
+    def recomputed_layers(self): ...                    # the submodules that `recompute` wraps
 """
 
 from collections.abc import Callable, Mapping

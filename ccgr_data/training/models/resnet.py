@@ -101,6 +101,9 @@ class ResNet(GaitModel):
         embeddings = self.head(strip_pool(timeline.max(frames), _PARTS))
         return Output(embeddings, self.neck(embeddings))
 
+    def recomputed_layers(self) -> list[nn.Module]:
+        return [self.stem, *self.blocks]
+
     def fold_norms(self) -> None:
         super().fold_norms()
         for block in self.blocks:
