@@ -1,6 +1,7 @@
-"""The options of the commands that train. Those of the recipe come from its fields."""
+"""The options of the commands that train. Most come from fields of `Recipe` and `Settings`."""
 
 import ast
+import dataclasses
 import inspect
 import re
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from ccgr_data.training.recipe import ALIASES
 
 _PANEL = "Recipe (the defaults are the paper's)"
 _FIELDS = {name: field for name, field in Recipe.model_fields.items() if field.description}
+_SETTINGS = [field for field in dataclasses.fields(Settings) if "description" in field.metadata]
 
 
 class TrainingOptions(NamedTuple):
@@ -36,7 +38,9 @@ class TrainingOptions(NamedTuple):
 def with_training_options(command: Command) -> Command:
     """Turn a command's `training` parameter into all of these options."""
     others = [p for p in inspect.signature(_read).parameters.values() if p.kind != p.VAR_KEYWORD]
-    return with_options(command, "training", [*others, *_recipe_options()], _read)
+    return with_options(
+        command, "training", [*others, *_setting_options(), *_recipe_options()], _read
+    )
 
 
 def _in_recipe(text: str, *flags: str) -> Any:
@@ -70,47 +74,23 @@ def _read(
     ] = False,
     device: DeviceOption = None,
     precision: PrecisionOption = None,
-    compiled: Annotated[
-        bool, typer.Option("--compile", help="Compile the model with torch.compile.")
-    ] = False,
-    recompute: Annotated[
-        bool, typer.Option("--recompute", help="Save GPU memory by recomputing activations.")
-    ] = False,
     threads: ThreadsOption = None,
-    log_every: Annotated[int, typer.Option(help="Steps between log lines.")] = Settings.log_every,
-    save_every: Annotated[
-        int, typer.Option(help="Steps between checkpoints.")
-    ] = Settings.save_every,
-    keep_every: Annotated[
-        int | None, typer.Option(help="Steps between checkpoints that are kept for good.")
-    ] = None,
-    validate_every: Annotated[
-        int | None, typer.Option(help="Steps between validations. Default: a twentieth of the run.")
-    ] = None,
-    tensorboard: Annotated[
-        bool, typer.Option("--tensorboard", help="Also write the log for TensorBoard.")
-    ] = False,
-    score: Annotated[bool, typer.Option(help="End by embedding and scoring the test set.")] = True,
-    **fields: object,
+    **fields: Any,
 ) -> TrainingOptions:
+    chosen = {setting.name: fields.pop(setting.name) for setting in _SETTINGS}
+    settings = Settings(device=device, precision=precision, threads=threads, **chosen)
     changes = {name: recipe_value(name, given) for name, given in fields.items()}
     changes |= {"like": like, "dataset": dataset, "mini": mini}
     changes["model_args"] = model_arguments(model_arg) or None
-    settings = Settings(
-        device=device,
-        precision=precision,
-        compile=compiled,
-        recompute=recompute,
-        threads=threads,
-        log_every=log_every,
-        save_every=save_every,
-        keep_every=keep_every,
-        validate_every=validate_every,
-        tensorboard=tensorboard,
-        score=score,
-    )
     run = {"validate": validate, "init": init, "code_changed": code_changed, "settings": settings}
     return TrainingOptions(changes, run | {"sampler": sampler and load(sampler)})
+
+
+def _setting_options() -> Iterator[inspect.Parameter]:
+    for field in _SETTINGS:
+        flags = [f"--{field.name}"] if field.default is False else []  # without a --no- form
+        described = typer.Option(*flags, help=field.metadata["description"])
+        yield option(field.name, field.type, described).replace(default=field.default)
 
 
 def _typed(name: str) -> dict[str, str]:

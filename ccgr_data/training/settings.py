@@ -15,7 +15,7 @@ Transform = Callable[[Sample], Sample]
 
 PRECISIONS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
-# The arguments of `CCGR` that say how to reach a store, and change no sample.
+# The arguments of a dataset that say how to reach a store, and change no sample.
 _ACCESS = ("storage_options", "cache", "cache_size")
 _DECIDED_ELSEWHERE = (
     "root",
@@ -29,22 +29,29 @@ _DECIDED_ELSEWHERE = (
 )
 
 
+def _option(default: object, description: str) -> Any:
+    """A field that is also an option of `ccgr train`."""
+    return field(default=default, metadata={"description": description})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A run records `loader`, `test_transform` and `validate_every`. The rest may change."""
 
     device: str | None = None  #: cpu, cuda or cuda:N; by default CUDA if there is a GPU
     precision: str | None = None  #: by default float16 on a GPU and float32 on the CPU
-    compile: bool = False
-    recompute: bool = False  #: recompute activations in the backward pass, to save memory
     threads: int | None = None  #: decoding threads on each rank
-    log_every: int = 100
-    save_every: int = 2000
-    keep_every: int | None = None  #: steps between the checkpoints that are kept for good
-    validate_every: int | None = None  #: by default a twentieth of the run, and at least 100
-    tensorboard: bool = False
-    score: bool = True  #: whether training ends by embedding and scoring the test set
-    #: More arguments for the training data's `CCGR`. `storage_options`, `cache` and `cache_size`
+    compile: bool = _option(False, "Compile the model with torch.compile.")
+    recompute: bool = _option(False, "Save GPU memory by recomputing activations.")
+    log_every: int = _option(100, "Steps between log lines.")
+    save_every: int = _option(2000, "Steps between checkpoints.")
+    keep_every: int | None = _option(None, "Steps between checkpoints that are kept for good.")
+    validate_every: int | None = _option(
+        None, "Steps between validations. Default: a twentieth of the run, and at least 100."
+    )
+    tensorboard: bool = _option(False, "Also write the log for TensorBoard.")
+    score: bool = _option(True, "End by embedding and scoring the test set.")
+    #: More arguments for the training dataset. `storage_options`, `cache` and `cache_size`
     #: are never saved, and are the only ones that also apply to the validation and test sets.
     loader: Mapping[str, Any] = field(default_factory=dict, repr=False)
     #: Called on each validation and test sample, as the loader's `transform` is in training.
