@@ -4,9 +4,9 @@ from tests import processes
 
 SCRIPT = """
 from pathlib import Path
-from ccgr_data._runtime.ranks import gather, joined
+from ccgr_data._runtime.ranks import gather, process_group
 for turn in range(4):
-    with joined() as rank:
+    with process_group() as rank:
         values = gather((turn, rank.rank))
     assert values == [(turn, 0), (turn, 1)]
     # A thread of gloo's that is left at exit can abort the process.

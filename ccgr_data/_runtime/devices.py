@@ -1,6 +1,9 @@
-"""From what a user gives as `device` to one that exists."""
+"""Choosing a device, copying to it, and computing on it in true float32."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -47,3 +50,26 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Switch off TF32 and its CPU counterpart for the block. cuDNN uses TF32 by default."""
+    backends: Any = torch.backends
+    # Since torch 2.9 each kind of operation has a setting too, which the general ones overwrite.
+    kinds: list[Any] = [backends.cuda.matmul, getattr(backends.mkldnn, "matmul", None)]
+    kinds += [getattr(backends.cudnn, name, None) for name in ("conv", "rnn")]
+    kinds = [kind for kind in kinds if hasattr(kind, "fp32_precision")]
+    with ExitStack() as undo:
+        for kind in kinds:
+            undo.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+        # A general setting cannot be read once the user has set one of the newer ones against it.
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        yield

@@ -2,8 +2,10 @@
 
 import sys
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
@@ -50,3 +52,20 @@ def gloo_backend(group: object) -> object:
     import torch
 
     return group._get_backend(torch.device("cpu"))  # type: ignore[attr-defined]
+
+
+@contextmanager
+def collective_timeout(timeout: timedelta) -> Iterator[None]:
+    """The default process group's timeout, for the block. torch 2.6 to 2.13 keep it private."""
+    import torch.distributed as dist
+
+    group: Any = dist.group.WORLD
+    backends = [group._get_backend(device) for device in group._device_types]
+    before = [(b, b.options._timeout) for b in backends if hasattr(b, "_set_default_timeout")]
+    for backend, _ in before:
+        backend._set_default_timeout(timeout)
+    try:
+        yield
+    finally:
+        for backend, earlier in before:
+            backend._set_default_timeout(earlier)

@@ -14,7 +14,7 @@ from ccgr_data._runtime.private import gloo_backend
 T = TypeVar("T")
 
 # Ranks may finish their shares hours apart; torchrun ends the job when one dies.
-_LONGEST_WAIT = timedelta(days=1)
+LONGEST_WAIT = timedelta(days=1)
 _joins = count()
 
 
@@ -22,15 +22,15 @@ class Rank(NamedTuple):
     rank: int
     world_size: int
 
-    def gather(self, value: T, group: Any = None) -> list[T]:
+    def gather(self, value: T) -> list[T]:
         """Every rank's value. `ALONE` waits for no other, even inside a process group."""
-        return gather(value, group) if self.world_size > 1 else [value]
+        return gather(value) if self.world_size > 1 else [value]
 
 
 ALONE = Rank(0, 1)
 
 
-def _process_group() -> Any:
+def _distributed() -> Any:
     """torch.distributed if it has a process group, else None. Never imports torch."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None
@@ -38,7 +38,7 @@ def _process_group() -> Any:
 
 def current_rank() -> Rank:
     """From the process group if there is one, else from torchrun's variables, else rank 0 of 1."""
-    if dist := _process_group():
+    if dist := _distributed():
         return Rank(dist.get_rank(), dist.get_world_size())
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return Rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
@@ -51,10 +51,10 @@ def started_by_slurm() -> bool:
 
 
 @contextmanager
-def joined(backend: str = "gloo") -> Iterator[Rank]:
+def process_group(backend: str = "gloo") -> Iterator[Rank]:
     """Join the process group for the block, if torchrun started several ranks and none exists."""
     rank = current_rank()
-    if rank.world_size == 1 or _process_group():
+    if rank.world_size == 1 or _distributed():
         yield rank
         return
     import torch.distributed as dist
@@ -66,7 +66,7 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
         store=dist.PrefixStore(prefix, _rendezvous_store()),  # type: ignore[attr-defined]
         rank=rank.rank,
         world_size=rank.world_size,
-        timeout=_LONGEST_WAIT,
+        timeout=LONGEST_WAIT,
     )
     # Freeing gloo waits for its threads, which need the GIL to let go of their last message. Only
     # this handle releases the GIL while it waits, so it must be the last thing to refer to gloo.
@@ -82,20 +82,23 @@ def joined(backend: str = "gloo") -> Iterator[Rank]:
         del gloo
 
 
+joined = process_group
+
+
 @cache  # kept for good: rank 0 may be its server
 def _rendezvous_store() -> Any:
     from torch.distributed.rendezvous import rendezvous
 
     store, _, _ = next(rendezvous("env://"))
-    store.set_timeout(_LONGEST_WAIT)
+    store.set_timeout(LONGEST_WAIT)
     return store
 
 
-def gather(value: T, group: Any = None) -> list[T]:
+def gather(value: T) -> list[T]:
     """Every rank's value, in rank order. Waits for all of them."""
-    dist = _process_group()
+    dist = _distributed()
     if dist is None:
         return [value]
     values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value, group)
+    dist.all_gather_object(values, value)
     return values

@@ -1,6 +1,7 @@
 """What a model is given, and what it may return. Training and embedding both go through here."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from inspect import Parameter, signature
 from typing import Any
 
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ccgr_data import transforms
-from ccgr_data._runtime.devices import upload
+from ccgr_data._runtime.devices import upload, without_tf32
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import scale_images
 from ccgr_data.modalities import Modality
 from ccgr_data.modalities.derived import Derived
-from ccgr_data.training.augment import POSE, Draws, augment_clips
+from ccgr_data.training.augment import POSE, Augmentation, Draws, augment_clips
 from ccgr_data.training.models.declaration import Declaration, Output, declaration_of
 
 #: Clips, or their lengths, by modality.
@@ -35,21 +36,27 @@ def check_accepted(model: nn.Module, modalities: Modalities) -> None:
                 )
 
 
-def prepared(
-    clips: ByModality, modalities: Modalities, declared: Declaration, draws: Draws | None = None
+def preprocess(
+    clips: ByModality,
+    modalities: Modalities,
+    declared: Declaration,
+    draws: Draws | None = None,
+    augmentation: Augmentation = "warp",
 ) -> dict[str, Tensor]:
     """Images cut and in 0..1, poses normalised, and the rest as stored. `draws` augments them."""
     result = dict(clips)
-    for name, own in clips.items():
+    for name, values in clips.items():
         cut: Callable[[Any], Any] = modalities[name].crop
         if name == POSE:
-            result[name] = own if declared.raw_pose else transforms.normalize_pose(own)
+            result[name] = values if declared.raw_pose else transforms.normalize_pose(values)
         elif modalities[name].is_image:
-            own = own if draws else cut(own)  # the warp comes before the cut
-            result[name] = scale_images(own)
+            result[name] = scale_images(values if draws else cut(values))  # the warp comes first
         else:
-            result[name] = cut(own)
-    return augment_clips(result, modalities, draws) if draws else result
+            result[name] = cut(values)
+    return augment_clips(result, modalities, draws, augmentation) if draws else result
+
+
+prepared = preprocess
 
 
 def looped(clips: Tensor, lengths: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -64,8 +71,8 @@ def other_tensors(
     batch: Mapping[str, Any], modalities: Modalities, device: torch.device
 ) -> dict[str, Any]:
     """What a model gets as `batch`: the loader's batch without its clips, lengths and text."""
-    own = {*modalities, *(f"{name}_length" for name in modalities)}
-    rest = {name: value for name, value in batch.items() if name not in own}
+    passed_apart = {*modalities, *(f"{name}_length" for name in modalities)}
+    rest = {name: value for name, value in batch.items() if name not in passed_apart}
     return {
         name: other_tensors(value, {}, device)
         if isinstance(value, Mapping)
@@ -80,52 +87,37 @@ def as_argument(values: ByModality) -> Tensor | ByModality:
     return next(iter(values.values())) if len(values) == 1 else values
 
 
+def full_precision_if(dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Asking for float32 means float32, and not TF32."""
+    return without_tf32() if dtype == torch.float32 else nullcontext()
+
+
 class Method:
-    """One of a model's methods, called with those of the optional arguments that it takes.
+    """One of a model's methods. After its first argument, it gets those that it names.
 
-        Method(model.forward, "lengths", "batch")(clips, lengths=lengths, batch=batch)
-
-    A parameter gets the argument of its name. One that has another name and no default gets the
-    next argument in order. Any other keeps its default.
+    Method(model.forward, "lengths", "batch")(clips, lengths=lengths, batch=batch)
     """
 
     def __init__(
-        self, method: Callable[..., Any], *optional: str, via: Callable[..., Any] | None = None
+        self, method: Callable[..., Any], *offered: str, via: Callable[..., Any] | None = None
     ) -> None:
         """`via` is called in place of `method`, as a module is in place of its `forward`."""
         self._call = method if via is None else via
-        parameters = list(signature(method).parameters.values())
-        if parameters and parameters[0].kind != Parameter.VAR_POSITIONAL:
-            del parameters[0]
-        unclaimed = [name for name in optional if name not in (p.name for p in parameters)]
-        self._positional: list[str] = []
-        self._by_keyword: dict[str, str] = {}
-        for parameter in parameters:
-            if parameter.kind == Parameter.VAR_POSITIONAL:
-                self._positional = [*self._by_keyword.values(), *self._positional]
-                self._positional += [name for name in unclaimed if name != "batch"]
-                self._by_keyword = {}
-            elif parameter.name in optional:
-                self._by_keyword[parameter.name] = parameter.name
-            elif parameter.default is Parameter.empty and parameter.kind != Parameter.VAR_KEYWORD:
-                if not unclaimed:
-                    raise UsageError(
-                        f"{method.__qualname__} needs {parameter.name!r}, but after its first "
-                        f"argument it can be given only {', '.join(optional)}."
-                    )
-                self._by_keyword[parameter.name] = unclaimed.pop(0)
-        # Leading arguments go by position, as in a plain loop, which is what forward hooks see.
-        for parameter in parameters:
-            if parameter.name not in self._by_keyword or parameter.kind == Parameter.KEYWORD_ONLY:
-                break
-            self._positional.append(self._by_keyword.pop(parameter.name))
+        self.names: list[str] = []
+        for parameter in list(signature(method).parameters.values())[1:]:
+            if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+                continue
+            if parameter.name in offered and parameter.kind != Parameter.POSITIONAL_ONLY:
+                self.names.append(parameter.name)
+            elif parameter.default is Parameter.empty:
+                raise UsageError(
+                    f"{method.__qualname__} needs {parameter.name!r}, but after the first, its "
+                    f"arguments are passed by name: {', '.join(offered)}. Use one of these names, "
+                    "or give it a default."
+                )
 
-    def takes(self, name: str) -> bool:
-        return name in (*self._positional, *self._by_keyword.values())
-
-    def __call__(self, first: object, **optional: object) -> Any:
-        keywords = {parameter: optional[name] for parameter, name in self._by_keyword.items()}
-        return self._call(first, *(optional[name] for name in self._positional), **keywords)
+    def __call__(self, first: object, **offered: object) -> Any:
+        return self._call(first, **{name: offered[name] for name in self.names})
 
 
 class Forward:
@@ -135,22 +127,31 @@ class Forward:
         self, model: nn.Module, method: Callable[..., Any], via: Callable[..., Any] | None = None
     ) -> None:
         self._name, self._declared = type(model).__name__, declaration_of(model)
-        self._method = Method(method, "lengths", "batch", via=via)
-        self.takes_batch = self._method.takes("batch")
-        if self._declared.handles_padding and not self._method.takes("lengths"):
+        self._method = Method(method, "lengths", "labels", "batch", via=via)
+        self.takes_batch = "batch" in self._method.names
+        if self._declared.handles_padding and "lengths" not in self._method.names:
             raise UsageError(
                 f"{self._name} declares handles_padding, so {method.__name__} needs an argument "
                 "named `lengths`."
             )
 
     def __call__(
-        self, clips: ByModality, lengths: ByModality, batch: Mapping[str, Any], dtype: torch.dtype
+        self,
+        clips: ByModality,
+        lengths: ByModality,
+        batch: Mapping[str, Any],
+        dtype: torch.dtype,
+        labels: Tensor | None = None,
     ) -> Output:
+        """Only training gives `labels`, so that a score can never depend on them."""
         first = next(iter(clips.values()))
         if not self._declared.cpu_lengths:
-            lengths = {name: upload(own, first.device) for name, own in lengths.items()}
-        with torch.autocast(first.device.type, dtype, enabled=dtype != torch.float32):
-            result = self._method(as_argument(clips), lengths=as_argument(lengths), batch=batch)
+            lengths = {name: upload(values, first.device) for name, values in lengths.items()}
+        autocast = torch.autocast(first.device.type, dtype, enabled=dtype != torch.float32)
+        with autocast, full_precision_if(dtype):
+            result = self._method(
+                as_argument(clips), lengths=as_argument(lengths), labels=labels, batch=batch
+            )
         return self._checked(Output(result) if isinstance(result, Tensor) else result, len(first))
 
     def _checked(self, result: Any, count: int) -> Output:

@@ -1,39 +1,45 @@
 """One step of training: what a plain PyTorch loop does with a batch."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from ccgr_data import CCGR
+from ccgr_data._runtime.devices import compute_device
+from ccgr_data._runtime.ranks import ALONE, current_rank
 from ccgr_data.catalog.names import choose
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities import MODALITIES
-from ccgr_data.training.augment import Draws, check_augmentable
-from ccgr_data.training.distributed import Replicas, all_gather_with_grad, synchronise_batch_norms
-from ccgr_data.training.inputs import (
-    ByModality,
-    Forward,
-    Method,
-    Modalities,
-    as_argument,
-    check_accepted,
-    looped,
-    other_tensors,
-    prepared,
-)
-from ccgr_data.training.losses import triplet_and_cross_entropy
-from ccgr_data.training.models.declaration import Output, declaration_of, method_of
+from ccgr_data.training.distributed import print_on_rank0
+from ccgr_data.training.inputs import Modalities, full_precision_if
+from ccgr_data.training.models.declaration import declaration_of, method_of
+from ccgr_data.training.objective import Inputs, Objective
 from ccgr_data.training.optim import build_optimizer, densify_gradients, rate_factor, scaled_rates
+from ccgr_data.training.parallel import (
+    Ranks,
+    data_parallel,
+    local_batch_norms,
+    synchronise_batch_norms,
+)
 from ccgr_data.training.recipe import Recipe
-from ccgr_data.training.seeding import batch_seed, seeded
+from ccgr_data.training.recompute import can_recompute, enable_recompute
+from ccgr_data.training.seeding import seeded_batch
 from ccgr_data.training.settings import PRECISIONS
 from ccgr_data.training.weights import build_model, load_weights, saved_weights, unsaved_digests
+
+# Beside a weight and its gradient: Adam's two moments, and DistributedDataParallel's bucket.
+_COPIES_OF_A_WEIGHT = 3
+
+
+class OutOfMemoryError(UsageError, torch.OutOfMemoryError):
+    """A step does not fit in the GPU."""
 
 
 class Trainer:
@@ -55,142 +61,150 @@ class Trainer:
         *,
         precision: str | None = None,
         compiled: bool = False,
+        recompute: bool = False,
     ) -> None:
-        self.recipe, self._classes, self._modalities = _for_data(recipe, classes)
-        self.device, self._batches_done = torch.device(device), 0
-        self.model = model = build_model(self.recipe, self._classes).to(self.device)
+        self.recipe, classes, modalities = _for_data(recipe, classes)
+        on_gpu = str(device).startswith("cuda")
+        self.device = compute_device(device) if on_gpu else torch.device(device)
+        if on_gpu and current_rank().world_size > 1:
+            torch.cuda.set_device(self.device)  # NCCL and the loader's "cuda" take the current one
+        self.model = model = build_model(self.recipe, classes).to(self.device)
         model.train()
-        check_accepted(model, self._modalities)
-        self._declared, self._unsaved = declaration_of(model), unsaved_digests(model)
+        self._unsaved, self._batches_done = unsaved_digests(model), 0
         self.precision = choose("precision", precision or self._usual_precision(), PRECISIONS)
+        self._dtype = dtype = PRECISIONS[self.precision]
+        self.recompute = recompute
+        if recompute:
+            enable_recompute(model)
 
-        self.replicas = Replicas(model)
-        if self.device.type == "cuda" and self.replicas.rank.world_size > 1:
-            synchronise_batch_norms(model)
+        self._objective = Objective(
+            model,
+            self.recipe,
+            classes,
+            modalities,
+            device=self.device,
+            dtype=dtype,
+            compiled=compiled,
+        )
+        self.ranks = Ranks(current_rank())
+        self._parallel: DistributedDataParallel | None = None
+        self._frozen: dict[str, nn.Parameter] = {}
         self.optimizer, self.scheduler = build_optimizer(model, self.recipe)
         self._scaler = torch.GradScaler(self.device.type, enabled=self.precision == "float16")
         #: The first parameter group's learning rate in the latest step.
         self.rate = 0.0
 
-        self._forward = Forward(model, model.forward, torch.compile(model) if compiled else model)
-        losses = method_of(model, "training_losses") or triplet_and_cross_entropy
-        self._losses = Method(losses, "labels", "recipe", "batch")
-        augment = method_of(model, "augment") if self.recipe.augment else None
-        self._augment = Method(augment, "lengths", "draws", "batch") if augment else None
-        if self.recipe.augment and not augment:
-            check_augmentable(self._modalities, raw_pose=self._declared.raw_pose)
-
     @property
     def steps_done(self) -> int:
         return self._batches_done // self.recipe.accumulate
+
+    @property
+    def replicas(self) -> Any:
+        return self.ranks.rank
 
     def step(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Learn from one batch. The optimizer steps after every `recipe.accumulate` calls.
 
         The losses stay on the device, so that the CPU can run ahead of it.
         """
-        recipe, number = self.recipe, self._batches_done
-        with seeded(batch_seed(recipe.seed, number, self.replicas.rank.rank), self.device):
-            if number % recipe.accumulate == 0:
-                self.model.zero_grad()
-            clips, lengths, others = self._inputs(batch, batch_seed(recipe.seed, number))
-            output = self._forward(clips, lengths, others, PRECISIONS[self.precision])
-            losses = self._compute_losses(output, clips, lengths, others)
-            self._scaler.scale(losses["loss"] / recipe.accumulate).backward()
-            if (number + 1) % recipe.accumulate == 0:
-                self._update_weights()
+        number, accumulate = self._batches_done, self.recipe.accumulate
+        updating = (number + 1) % accumulate == 0
+        if number % accumulate == 0:
+            self.model.zero_grad()
+        with self._computing(self.ranks):
+            # Before the timeout, since another rank may still be loading, saving or logging.
+            inputs = self._objective.inputs(batch, number, self.ranks)
+            with self.ranks.timeout():
+                if self.ranks.several and self._parallel is None:
+                    self._distribute(inputs)
+                with nullcontext() if updating or not self._parallel else self._parallel.no_sync():
+                    losses = (self._parallel or self._objective)(inputs, self.ranks)
+                    self._scaler.scale(losses["loss"] / accumulate).backward()
+                if updating:
+                    self._update_weights()
         self._batches_done += 1
         return {name: value.detach() for name, value in losses.items()}
 
-    def _inputs(
-        self, batch: Mapping[str, Any], seed: int
-    ) -> tuple[ByModality, ByModality, dict[str, Any]]:
-        clips, lengths = {}, {}
-        for name in self._modalities:
-            if name not in batch:
-                raise UsageError(f"The recipe trains on {name}, but the batch has {list(batch)}.")
-            clips[name] = own = batch[name].to(self.device)
-            # torch's default collation adds no lengths, and pads nothing.
-            lengths[name] = batch.get(f"{name}_length", torch.full((len(own),), own.shape[1])).cpu()
-        others = other_tensors(batch, self._modalities, self.device)
+    def local_losses(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The losses of a batch on this rank alone, without learning from it."""
+        alone = Ranks(ALONE)
+        with self._computing(alone), local_batch_norms(self.model):
+            return self._objective(self._objective.inputs(batch, self._batches_done, alone), alone)
 
-        count = len(others["label"])
-        ranks = self.replicas.gather((count, {n: int(own.max()) for n, own in lengths.items()}))
-        if not self._declared.handles_padding:
-            for name in clips:
-                longest = max(theirs[name] for _, theirs in ranks)
-                clips[name], lengths[name] = looped(clips[name], lengths[name], longest)
+    def fit_memory(self, batch: Mapping[str, Any]) -> bool:
+        """Turn `recompute` on if any rank's GPU needs it for this batch, and return `recompute`.
 
-        sizes = [size for size, _ in ranks]
-        draws = Draws(seed, self.replicas.rank, sizes, self.recipe.frames[1], self.device)
-        usual_draws = draws if self.recipe.augment and not self._augment else None
-        clips = prepared(clips, self._modalities, self._declared, usual_draws)
-        if not self._augment:
-            return clips, lengths, others
-        views = self._augment(
-            as_argument(clips), lengths=as_argument(lengths), draws=draws, batch=others
-        )
-        clips = views if len(clips) > 1 else dict.fromkeys(clips, views)
-        copies = len(next(iter(clips.values()))) // count
-        lengths, others = _map_tensors(lambda own: torch.cat([own] * copies), (lengths, others))
-        return clips, lengths, others
-
-    def _compute_losses(
-        self, output: Output, clips: ByModality, lengths: ByModality, batch: dict[str, Any]
-    ) -> dict[str, Tensor]:
-        """The named terms, and their total as "loss"."""
-        logits = getattr(output, "logits", None)
-        if self._losses_are_default and logits is not None:
-            _check_logits(logits, self._classes)
-        wanted = batch if self._losses.takes("batch") else {"label": batch["label"]}
-        output, batch = self._whole_batch((_map_tensors(_widened, output), wanted), clips, lengths)
-        given = self._losses(output, labels=batch["label"], recipe=self.recipe, batch=batch)
-        named = given if isinstance(given, Mapping) else {"loss": given}
-        terms = {str(name): _scalar(name, value, self.device) for name, value in named.items()}
-        total: Any = terms["loss"] if "loss" in terms else sum(terms.values())
-        if not (isinstance(total, Tensor) and total.requires_grad):
-            raise UsageError(f"The loss of {self.recipe.model} depends on no weight that trains.")
-        return terms | {"loss": total}
-
-    @property
-    def _losses_are_default(self) -> bool:
-        return method_of(self.model, "training_losses") is None
-
-    def _whole_batch(self, values: Any, clips: ByModality, lengths: ByModality) -> Any:
-        """Join the ranks' tensors that have a row for each clip or frame, and average scalars.
-
-        Any other tensor stays this rank's own, as in a plain loop.
+        Call it before the first step, on a trainer that will be thrown away.
         """
-        if self.replicas.rank.world_size == 1:
-            return values
-        count = len(next(iter(clips.values())))
-        rows = {count, *(count * own.shape[1] for own in clips.values())}
-        rows |= {int(own.sum()) for own in lengths.values()}
+        if self.device.type != "cuda" or not self.ranks.any(not self._fits(batch)):
+            return self.recompute
+        if can_recompute(self.model) and not self.recompute:
+            enable_recompute(self.model)
+            self.recompute = True
+            if not self.ranks.any(not self._fits(batch)):
+                print_on_rank0(
+                    "A plain step does not fit in the GPU's memory, so --recompute is on. The "
+                    "results are the same, and a step takes longer."
+                )
+                return True
+        raise self._out_of_memory()
 
-        def shape_to_join(tensor: Tensor) -> tuple[int, ...] | None:
-            if tensor.ndim == 0:  # as a row for each clip, so that each rank has its due weight
-                return (count,) if tensor.is_floating_point() else None
-            is_joined = len(tensor) in rows and not isinstance(tensor, nn.Parameter)
-            return tuple(tensor.shape) if is_joined else None
+    def _fits(self, batch: Mapping[str, Any]) -> bool:
+        """Each rank tries alone, since one that failed in a step would leave the others waiting."""
+        weights = [w for w in self.model.parameters() if w.requires_grad and not is_lazy(w)]
+        size = _COPIES_OF_A_WEIGHT * sum(w.numel() * w.element_size() for w in weights)
+        try:
+            _reserved = torch.empty(size, dtype=torch.uint8, device=self.device)
+            loss = self.local_losses(batch)["loss"]
+            with local_batch_norms(self.model):  # recomputing runs them again
+                loss.backward()
+        except torch.OutOfMemoryError:
+            return False
+        finally:
+            self.model.zero_grad()
+        return True
 
-        own: list[tuple[int, ...] | None] = []
-        _map_tensors(lambda tensor: own.append(shape_to_join(tensor)), values)
-        by_tensor = zip(*self.replicas.gather(own), strict=True)
+    @contextmanager
+    def _computing(self, ranks: Ranks) -> Iterator[None]:
+        seeds = seeded_batch(self.recipe.seed, self._batches_done, ranks.rank.rank, self.device)
+        try:
+            with seeds, full_precision_if(self._dtype):
+                yield
+        except torch.OutOfMemoryError:
+            raise self._out_of_memory() from None
 
-        def join(tensor: Tensor) -> Tensor:
-            shapes: Any = next(by_tensor)
-            if None in shapes:
-                return tensor
-            if tensor.ndim == 0:
-                return all_gather_with_grad(tensor.expand(count), shapes).mean()
-            return all_gather_with_grad(tensor, shapes)
+    def _out_of_memory(self) -> OutOfMemoryError:
+        remedies = ["use more GPUs, which share the batch", "lower --batch or --frames"]
+        if self.precision == "float32":
+            remedies.insert(0, "use --precision bfloat16")
+        if not can_recompute(self.model):
+            remedies.append("give the model a method recomputed_layers()")
+        elif not self.recompute:
+            remedies.insert(0, "add --recompute, which gives the same results")
+        return OutOfMemoryError(
+            f"A step of {self.recipe.model} does not fit in the GPU's memory"
+            f"{', even with --recompute' * self.recompute}. Stop any other jobs on the GPU, or "
+            f"{'; or '.join(remedies)}."
+        )
 
-        return _map_tensors(join, values)
+    def _distribute(self, inputs: Inputs) -> None:
+        """This waits for the first batch, which gives lazy layers their shapes."""
+        if any(map(is_lazy, [*self.model.parameters(), *self.model.buffers()])):
+            with torch.no_grad():
+                self._objective(inputs, Ranks(ALONE))
+        if self.device.type == "cuda" and declaration_of(self.model).sync_batchnorm:
+            synchronise_batch_norms(self.model)
+        self._parallel = data_parallel(self._objective, self.model)
+        self._frozen = {name: w for name, w in self.model.named_parameters() if not w.requires_grad}
 
     def _update_weights(self) -> None:
         recipe = self.recipe
-        self.replicas.average_gradients()
-        self.replicas.share_buffers()
+        if thawed := [name for name, weight in self._frozen.items() if weight.requires_grad]:
+            raise UsageError(
+                f"{thawed[0]} was frozen at the first step and now trains, but "
+                "DistributedDataParallel would not average its gradient. Leave requires_grad on, "
+                "and run that part under torch.no_grad() until it should learn."
+            )
         if method_of(self.model, "configure_optimizer") is None:
             densify_gradients(self.model)
         if recipe.clip_norm:
@@ -205,10 +219,10 @@ class Trainer:
             self.scheduler.step()
 
     def _usual_precision(self) -> str:
-        """Loss scaling, which float16 needs, works only on float32 weights."""
-        trained = (weight for weight in self.model.parameters() if weight.requires_grad)
-        suits_half = self._declared.half_precision and all(
-            w.dtype == torch.float32 for w in trained
+        """Loss scaling, which float16 needs, works only on dense float32 weights."""
+        suits_half = declaration_of(self.model).half_precision and not any(
+            weight.is_sparse or (weight.requires_grad and weight.dtype != torch.float32)
+            for weight in self.model.parameters()
         )
         return "float16" if self.device.type == "cuda" and suits_half else "float32"
 
@@ -255,8 +269,9 @@ class Trainer:
                 self.scheduler.step()  # type: ignore[union-attr]
 
     def close(self) -> None:
-        """Release any process group that the trainer made. Call this before leaving your own."""
-        self.replicas.close()
+        """Let go of the process group. Call this before you leave it."""
+        self._parallel = None
+        self.ranks.close()
 
 
 def _for_data(recipe: Recipe, data: CCGR | int) -> tuple[Recipe, int, Modalities]:
@@ -269,47 +284,11 @@ def _for_data(recipe: Recipe, data: CCGR | int) -> tuple[Recipe, int, Modalities
         )
     elif recipe.depends_on_store:
         raise UsageError(
-            "This recipe differs between CCGR-Mini and the full set, and a number of subjects does "
-            "not say which the data is. Call Trainer(recipe, ds, device), or give Recipe.paper "
-            "mini=True or mini=False."
+            "This recipe depends on the dataset, and a number of subjects does not name one. Call "
+            "Trainer(recipe, ds, device), or give Recipe.paper dataset=NAME."
         )
     else:
         classes, known = data, MODALITIES
     if absent := [name for name in recipe.modalities if name not in known]:
         raise UsageError(f"The recipe trains on {absent[0]}. Give Trainer a dataset that loads it.")
     return recipe, classes, {name: known[name] for name in recipe.modalities}
-
-
-def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply `function` to each tensor in nested tuples, named tuples, lists and dicts."""
-    nested = partial(_map_tensors, function)
-    if isinstance(value, Mapping):
-        return {key: nested(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = list(map(nested, value))
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return function(value) if isinstance(value, Tensor) else value
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-
-
-def _check_logits(logits: Tensor, classes: int) -> None:
-    if logits.ndim < 2 or logits.shape[1] < classes:
-        raise UsageError(
-            f"Logits are (N, classes) or (N, classes, parts), and there are {classes} subjects; "
-            f"got {tuple(logits.shape)}. The constructor gets that number as `classes`."
-        )
-
-
-def _scalar(name: object, value: Any, device: torch.device) -> Tensor:
-    if isinstance(value, Real):
-        return torch.full((), float(value), device=device)
-    if not (isinstance(value, Tensor) and value.numel() == 1):
-        kind = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
-        raise UsageError(
-            f"training_losses returns a loss, or a dict of terms that are one number each; got "
-            f"{kind} for {name!r}."
-        )
-    return value.reshape(())

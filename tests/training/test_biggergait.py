@@ -157,7 +157,7 @@ def test_the_mask_learns_then_freezes_and_a_run_resumes_exactly(backbone, walker
 RANK = """
 import sys, torch
 from ccgr_data.training import Trainer
-from tests.training.test_biggergait import random_clips, recipe, tensors
+from tests.training.test_biggergait import random_clips, recipe
 torch.distributed.init_process_group("gloo")
 trainer = Trainer(recipe(sys.argv[1]).for_store(mini=True), 3, "cpu")
 rank = torch.distributed.get_rank()
@@ -165,7 +165,7 @@ for step in range(3):
     before = trainer.model.mask.down_sampling.weight.clone()
     trainer.step({"rgb": random_clips(seed=2 * step + rank), "label": torch.tensor([rank, rank])})
     assert torch.equal(before, trainer.model.mask.down_sampling.weight) == (step == 2)
-torch.save(tensors(trainer.model), f"{sys.argv[2]}/{rank}.pt")
+torch.save(dict(trainer.model.named_parameters()), f"{sys.argv[2]}/{rank}.pt")
 trainer.close()
 torch.distributed.destroy_process_group()
 """

@@ -49,9 +49,9 @@ def test_batch_reaches_forward_augment_and_the_losses(walkers, tmp_path):
             assert scale == 2
             return super().forward(clips)
 
-        def training_losses(self, output, y, recipe, batch):
+        def training_losses(self, output, labels, recipe, batch):
             check(batch, 8)
-            return self.usual_loss(output, y)
+            return self.usual_loss(output, labels)
 
     settings = Settings(device="cpu", loader={"transform": add_mark}, test_transform=add_mark)
     recipe = zoo.recipe_for(Conditioned, augment=True)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from ccgr_data import CCGR, transforms
-from ccgr_data._runtime.ranks import current_rank, gather, joined
+from ccgr_data._runtime.ranks import current_rank, gather, process_group
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.training import Settings, Trainer, load_model, read_log, train, training_data
-from ccgr_data.training.distributed import on_first_rank
+from ccgr_data.training.distributed import on_first_rank, share_buffers
 from ccgr_data.training.run.checkpoint import load_checkpoint
 from ccgr_data.training.run.folder import kept_checkpoint
 from tests import processes
@@ -22,6 +22,7 @@ from tests.training.helpers import make_store
 pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|quantization|requires_grad=True)")
 
 SUBJECTS = [1, 2, 3]
+ON_SEVERAL_RANKS = [network for network in zoo.ZOO if network is not zoo.SparseWeight]
 EACH = pytest.mark.parametrize("network", zoo.ZOO, ids=lambda network: network.__name__)
 
 
@@ -83,7 +84,9 @@ def test_one_rank(network, store, tmp_path):
     if network not in (zoo.Random, zoo.Quantized):  # these two change with each call
         sample = CCGR(store, split="test")[0]
         clips = transforms.crop(sample["silhouette"])[None] / 255
-        extra = [{"view_id": torch.tensor([sample["view_id"]])}] * (network is zoo.SparseLookup)
+        extra = [{"view_id": torch.tensor([sample["view_id"]])}] * issubclass(
+            network, zoo.SparseLookup
+        )
         with torch.no_grad():
             for each in (model.eval(), reloaded):
                 expected = each(clips, *extra).embeddings[0]
@@ -124,7 +127,7 @@ def on_two_ranks(store, tmp_path_factory):
     return folder
 
 
-@EACH
+@pytest.mark.parametrize("network", ON_SEVERAL_RANKS, ids=lambda network: network.__name__)
 def test_two_ranks(network, store, on_two_ranks):
     folder = on_two_ranks / network.__name__
     assert_same(weights(folder / "resumed"), weights(folder / "unbroken"))
@@ -147,13 +150,15 @@ def replicas_after_two_steps(network, root):
     trainer = Trainer(zoo.recipe_for(network), ds, "cpu")
     for batch in islice(ds.identity_batches(2, 2), 2):
         trainer.step(batch)
+    share_buffers(trainer.model)
+    trainer.close()
     return gather(trainer.model.state_dict())
 
 
 if __name__ == "__main__":
     root, out, *names = sys.argv[1:]
-    with joined():
-        for network in [getattr(zoo, name) for name in names] or zoo.ZOO:
+    with process_group():
+        for network in [getattr(zoo, name) for name in names] or ON_SEVERAL_RANKS:
             folder = Path(out, network.__name__)
             run(network, root, folder / "unbroken", score=True)
             resume(network, root, folder / "unbroken", folder / "resumed")

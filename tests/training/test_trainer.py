@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ccgr_data import CCGR, UsageError
-from ccgr_data.training.distributed import synchronise_batch_norms
+from ccgr_data.training.parallel import SyncBatchNorm, synchronise_batch_norms
 from ccgr_data.training.trainer import Trainer
 from ccgr_data.training.weights import build_model
 from tests import processes
@@ -71,7 +71,7 @@ def test_a_failure_to_compile_is_an_error(monkeypatch):
 def test_the_dataset_decides_between_minis_recipe_and_the_full_sets(tmp_path):
     ds = CCGR(make_store(tmp_path, ["0001/BG/L1-000", "0002/BG/L1-000"], mini=True))
     assert Trainer(tiny(mini=None), ds, CPU).recipe.steps == 80_000
-    with pytest.raises(UsageError, match=r"differs between CCGR-Mini .* Trainer\(recipe, ds"):
+    with pytest.raises(UsageError, match=r"depends on the dataset.* Trainer\(recipe, ds"):
         Trainer(tiny(mini=None), 2, CPU)
 
 
@@ -97,5 +97,5 @@ def test_only_plain_batchnorm_in_training_mode_is_synchronised():
     model = torch.nn.Sequential(torch.nn.Sequential(plain), WithActivation(2), frozen)
     synchronise_batch_norms(model)
     kinds = [type(layer) for layer in (model[0][0], model[1], model[2])]
-    assert kinds == [torch.nn.SyncBatchNorm, WithActivation, torch.nn.BatchNorm2d]
+    assert kinds == [SyncBatchNorm, WithActivation, torch.nn.BatchNorm2d]
     assert model[0][0].weight is plain.weight

@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import nn
 
-from ccgr_data._runtime.ranks import joined
+from ccgr_data._runtime.ranks import process_group
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.trainer import Trainer
 from tests.training.helpers import random_batch, tiny
@@ -41,6 +41,6 @@ def check(folder, device):
 
 
 if __name__ == "__main__":
-    with joined() as place:
+    with process_group() as place:
         results = {model: step(model, sys.argv[2], *place) for model in MODELS}
         torch.save(results, f"{sys.argv[1]}/{place.rank}.pt")

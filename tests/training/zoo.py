@@ -186,6 +186,14 @@ class SparseLookup(Base):
         return self.usual_loss(self(clips, batch), batch["label"])
 
 
+class SparseOptimizer(SparseLookup):
+    def configure_optimizer(self, recipe):
+        return self.plain_optimizer()[0]
+
+    def plain_optimizer(self):
+        return torch.optim.SGD(self.parameters(), RATE), None
+
+
 class SparseWeight(Base):
     def make_middle(self):
         return nn.ParameterList([torch.eye(6).to_sparse()])
@@ -236,6 +244,8 @@ class Masks(Base):
 
 
 class Reentrant(Base):
+    declaration = Declaration(ddp={"static_graph": True})
+
     def mix(self, frames):
         for _ in range(2):
             frames = checkpoint(self.middle, frames, use_reentrant=True)
@@ -279,6 +289,8 @@ class Teacher(Base):
 
 
 class MoreFields(Base):
+    declaration = Declaration(gathered=("frames", "stacked", "penalty", "levels"))
+
     class Result(NamedTuple):
         embeddings: torch.Tensor
         logits: torch.Tensor
