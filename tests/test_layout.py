@@ -32,6 +32,8 @@ LAYERS = [
     ["modalities"],
     ["datasets"],
     ["catalog"],
+    ["selection"],
+    ["keys"],
     ["_runtime"],
     ["errors"],
 ]

@@ -12,7 +12,7 @@ class Filters(TypedDict, total=False):
     preset: Annotated[str | None, "One of the paper's subsets: A, B1, B2, B3, C or covariates-N."]
     split: Annotated[str | None, "The subjects' split: train, test or all."]
     subjects: Annotated[
-        int | str | Iterable[int | str] | None, "Subject IDs and ranges, such as 1-100,134."
+        int | str | Iterable[int | str] | None, "Subjects and ranges of them, such as 1-100,134."
     ]
     age: Annotated[
         int | str | Iterable[int | str] | None,
@@ -22,7 +22,12 @@ class Filters(TypedDict, total=False):
     covariates: Annotated[Names | None, "Exactly these covariates, such as BG,CL."]
     containing: Annotated[Names | None, "Covariates that have all of these factors, such as BG."]
     excluding: Annotated[Names | None, "Covariates that have none of these factors, such as UB."]
-    views: Annotated[Names | None, "Camera views, such as L1-090,overhead."]
+    conditions: Annotated[
+        Names | None, "Conditions and patterns, such as 'nm-*,bg-01'. CCGR's are its walks."
+    ]
+    views: Annotated[
+        Names | None, "Camera views, such as L1-090,overhead, or another dataset's 090."
+    ]
     layers: Annotated[int | Iterable[int] | None, "Camera layers, from 1 (lowest) to 5 (overhead)."]
     angles: Annotated[
         float | Iterable[float] | None, "Camera angles in degrees, such as 0,22.5,90."

@@ -1,28 +1,26 @@
-"""Filters: from what a user types to the sequences that it selects."""
+"""CCGR's filters: covariates, cameras, ages and presets, in any of their spellings."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
-
-from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, walks_of
-from ccgr_data.catalog.keys import Codes, format_keys, parse_keys, unpack
-from ccgr_data.catalog.names import Record, choose, unknown
+from ccgr_data.catalog.keys import GRID, Codes
+from ccgr_data.catalog.names import choose, unknown
 from ccgr_data.catalog.presets import DRAWS, preset_mask, preset_name
 from ccgr_data.catalog.subjects import (
     AGE_GROUPS,
     LAST_SUBJECT,
+    LAST_TRAIN_SUBJECT,
     OLDEST,
     Person,
-    split_of,
     subject_id,
 )
 from ccgr_data.catalog.views import VIEWS, view
 from ccgr_data.errors import UsageError
+from ccgr_data.selection import Mask
+from ccgr_data.selection import Selection as GeneralSelection
+from ccgr_data.selection import as_list as as_list
 
 _FACTORS_OF = {covariate.name: set(covariate.factors) for covariate in COVARIATES}
 _ANGLES = {
@@ -38,25 +36,11 @@ _ANGLES = {
 }
 
 
-def as_list(value: object) -> list[Any]:
-    """One value works where a list does."""
-    if hasattr(value, "to_pylist"):  # a column of a table
-        value = value.to_pylist()
-    if hasattr(value, "tolist"):  # arrays and tensors
-        value = value.tolist()
-    if isinstance(value, Iterable) and not isinstance(value, str | Record):
-        return list(value)
-    return [value]
-
-
 class _Parsers:
-    """For each of FILTERS but `keys`, the canonical values that one typed value stands for."""
+    """For each of CCGR's filters, the canonical values that one typed value stands for."""
 
     def preset(self, given: object) -> list[str]:
         return [preset_name(given)]
-
-    def split(self, given: object) -> list[str]:
-        return [choose("split", given, ("train", "test", "all"))]
 
     def subjects(self, given: object) -> Iterable[int]:
         first, dash, last = str(given).partition("-")
@@ -106,85 +90,54 @@ class _Parsers:
         return [_ANGLES[str(given)]]
 
 
-class Selection:
-    """Filters combined with AND, checked and put in canonical form.
+class GridSelection(GeneralSelection):
+    """A selection from CCGR. `people` is the subject table, for ages and genders.
 
-        Selection(split="test", covariates=["bg", "CR1"]).filters
-        {'split': ['test'], 'covariates': ['BG', 'TC']}
-
-    A filter that is None is not applied.
+    GridSelection({"split": "test", "covariates": ["bg", "CR1"]}).filters
+    {'split': ['test'], 'covariates': ['BG', 'TC']}
     """
 
-    def __init__(self, **given: object) -> None:
-        for name in given.keys() - FILTERS.keys():
-            raise unknown("filter", name, FILTERS)
-        given = {name: given[name] for name in FILTERS if given.get(name) is not None}
-        self._described = {name: _describe(name, value) for name, value in given.items()}
-        #: Each filter's canonical values. Keys, which may be a million, are an array of codes.
-        self.values: dict[str, Any] = {
-            name: _key_codes(value) if name == "keys" else _parse(name, value)
-            for name, value in given.items()
-        }
+    def __init__(self, given: dict[str, Any], people: Mapping[int, Person] | None = None) -> None:
+        train = LAST_TRAIN_SUBJECT + 1
+        super().__init__(GRID, given, GRID.subjects[:train], GRID.subjects[train:])
+        self._people = people or {}
 
     @property
-    def filters(self) -> dict[str, list[Any]]:
-        """Each filter's canonical values as a plain list, which `Selection` takes back."""
-        return {
-            name: format_keys(values).sort().to_pylist() if name == "keys" else list(values)
-            for name, values in self.values.items()
-        }
+    def needs_all_codes(self) -> bool:
+        return self.values.get("preset", [None])[0] in DRAWS
 
-    def __str__(self) -> str:
-        return ", ".join(self._described.values())
+    def _parse(self, name: str, given: Any) -> Any:
+        return _parse(name, given) if hasattr(_Parsers, name) else super()._parse(name, given)
 
-    def mask(
-        self, codes: Codes, people: Mapping[int, Person], stored: Callable[[], Codes]
-    ) -> NDArray[np.bool_]:
-        """Which of `codes` pass. `stored` gives every code in the store, for a preset's draw."""
-        subjects, walks, views = unpack(codes)
-        keep = np.ones(len(codes), np.bool_)
-        applied: list[str] = []
-        for name, values in self.values.items():
-            before = np.count_nonzero(keep)
-            if name == "preset":
-                keep &= preset_mask(values[0], codes, stored() if values[0] in DRAWS else codes)
-            elif name == "keys":
-                keep &= np.isin(codes, values, kind="table")
-            elif name in ("covariates", "containing", "excluding"):
-                keep &= np.array(_walks_passing(name, set(values)))[walks]
-            elif name in ("views", "layers", "angles"):
-                field = {"views": "name", "layers": "layer", "angles": "angle"}[name]
-                keep &= np.array([getattr(camera, field) in values for camera in VIEWS])[views]
-            else:
-                keep &= np.array(_subjects_passing(name, set(values), people))[subjects]
-            if not keep.any():
-                after = f"left by {', '.join(applied)}" if applied else "in the store"
-                raise UsageError(
-                    f"The selection is empty: {self._described[name]} "
-                    f"matches none of the {before:,} sequences {after}."
-                )
-            applied.append(self._described[name])
-        return keep
+    def _passing(self, name: str, codes: Codes, stored: Callable[[], Codes]) -> Mask:
+        values = self.values[name]
+        if name == "preset":
+            return preset_mask(values[0], codes, stored() if self.needs_all_codes else codes)
+        if name in ("subjects", "age", "gender"):
+            return self._by_axis(0, _subjects_passing(name, set(values), self._people), codes)
+        if name in ("covariates", "containing", "excluding"):
+            return self._by_axis(1, _walks_passing(name, set(values)), codes)
+        if name in ("layers", "angles"):
+            return self._by_axis(2, [getattr(v, name[:-1]) in values for v in VIEWS], codes)
+        return super()._passing(name, codes, stored)
 
 
-def _describe(name: str, given: object) -> str:
-    if isinstance(given, pa.Array | pa.ChunkedArray | list):
-        given = as_list(given[:40])  # more would not be shown
-    text = repr(given)
-    return f"{name}={text if len(text) <= 80 else text[:76] + ' ...'}"
+class Selection(GridSelection):
+    """Going."""
 
+    def __init__(self, **given: object) -> None:
+        super().__init__(given)
 
-def _key_codes(given: object) -> Codes:
-    is_column = isinstance(given, pa.Array | pa.ChunkedArray)
-    codes = parse_keys(given if is_column else list(map(str, as_list(given))))
-    return np.flatnonzero(np.bincount(codes)).astype(np.int32)  # np.unique, without a sort
+    def mask(self, codes: Codes, people: Any = None, stored: Any = None) -> Mask:  # type: ignore[override]
+        self._people = people
+        return super().mask(codes, stored)
 
 
 def _parse(name: str, given: object) -> list[Any]:
     values = [_name_of(value) for value in as_list(given)]
     if name == "age" and len(values) == 2 and all(str(age).strip().isdecimal() for age in values):
         values = _two_ages(given, *map(int, values))
-    if name in ("preset", "split") and len(values) != 1:
+    if name == "preset" and len(values) != 1:
         raise UsageError(f"{name} takes one value; got {given!r}.")
     parser = getattr(_Parsers(), name)
     return sorted({canonical for value in values for canonical in parser(value)})
@@ -218,8 +171,6 @@ def _walks_passing(name: str, values: set[str]) -> list[bool]:
 
 def _subjects_passing(name: str, values: set[Any], people: Mapping[int, Person]) -> list[bool]:
     everyone = range(LAST_SUBJECT + 1)
-    if name == "split":
-        return [bool(values & {"all", split_of(subject)}) for subject in everyone]
     if name == "subjects":
         return [subject in values for subject in everyone]
     known = {subject: getattr(person, name) for subject, person in people.items()}

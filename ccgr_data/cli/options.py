@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -76,15 +77,20 @@ def with_filters(command: Command) -> Command:
     The command receives those that were given, as lists of strings, ready for `CCGR(**filters)`.
     """
 
-    def read(**given: list[str] | None) -> dict[str, list[str]]:
-        texts = {name: ",".join(values or ()) for name, values in given.items()}
-        return {name: text.replace(",", " ").split() for name, text in texts.items() if text}
+    def read(**given: list[str]) -> dict[str, list[str]]:
+        return {name: _values(name, texts) for name, texts in given.items() if any(texts or ())}
 
     described = functools.partial(typer.Option, rich_help_panel="Filters", show_default=False)
     options = [
         option(name, list[str] | None, described(help=text)) for name, text in FILTERS.items()
     ]
     return with_options(command, "filters", options, read)
+
+
+def _values(name: str, texts: list[str]) -> list[str]:
+    """Commas part the values. So do spaces, except in the filters whose names may hold them."""
+    between = "," if name in ("subjects", "conditions", "views", "keys") else r"[,\s]"
+    return [value.strip() for value in re.split(between, ",".join(texts)) if value.strip()]
 
 
 def print_json(result: object) -> None:

@@ -19,6 +19,8 @@ class DatasetInfo:
     title: str  #: as papers print it
     #: The dataset whose people these are, if it is another: CCGR-Mini has CCGR's.
     same_people_as: str | None = None
+    #: For a joint training set, the datasets that it was made from.
+    joins: tuple[str, ...] = ()
     #: Empty if only the authors' file gives it. `partition_file` is that file's name.
     partition: Partition = field(default_factory=Partition, repr=False)
     partition_file: str | None = None
@@ -32,6 +34,10 @@ class DatasetInfo:
     #: The batch and the schedule for any model, and the further values for particular ones.
     schedule: RecipeValues = field(default_factory=dict, repr=False)
     recipes: Mapping[str, RecipeValues] = field(default_factory=dict, repr=False)
+
+    def qualified(self, subject: str) -> str:
+        """A subject's name among the people of all datasets, such as `casia-b:001`."""
+        return subject if self.joins else f"{self.same_people_as or self.name}:{subject}"
 
     @property
     def folder_name(self) -> str:
