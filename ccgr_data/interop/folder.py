@@ -1,9 +1,12 @@
 """`SequenceFolder`: another dataset's `<subject>/<condition>/<view>/` folders, read in place."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterator, Sequence, Set
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Dataset
 
 from ccgr_data._runtime.cores import cores
@@ -11,13 +14,19 @@ from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.progress import stderr
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data._runtime.threads import read_ahead
+from ccgr_data.datasets import Partition, dataset_named, read_partition
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.interop.walks import Preparation, Size
+from ccgr_data.interop.walks import Size, as_tensor, make_reader
 from ccgr_data.loading import Sample
 from ccgr_data.loading.arguments import given_rank, thread_count
-from ccgr_data.sources.faults import describe_faults, gap, printable
-from ccgr_data.sources.folder_listing import list_walks, read_folder_partition
-from ccgr_data.sources.walk_files import BadFileError
+from ccgr_data.modalities.images import crop
+from ccgr_data.sources.archives import Source
+from ccgr_data.sources.faults import BadFileError, describe_faults, gap
+from ccgr_data.sources.reader import Reader
+from ccgr_data.sources.tree import list_tree
+from ccgr_data.sources.walks import Walk
+from ccgr_data.store.format.limits import check_limits
+from ccgr_data.store.format.manifest import Gap
 
 _MOST_THREADS = 8
 
@@ -36,6 +45,7 @@ class SequenceFolder(Dataset[Sample]):
         self,
         path: AnyPath,
         *,
+        dataset: str | None = None,
         partition: AnyPath | None = None,
         files: str | None = None,
         modality: str | None = None,
@@ -53,22 +63,29 @@ class SequenceFolder(Dataset[Sample]):
         self._given: dict[str, Any] = {
             "modality": modality, "frame_size": frame_size, "rgb_size": rgb_size, "rgb_fit": rgb_fit
         }  # fmt: skip
-        self._preparation = Preparation.of(**self._given, align=align)
+        #: The `DatasetInfo`, if `dataset` was given.
+        self.dataset = None if dataset is None else dataset_named(dataset)
+        align = self.dataset.align if self.dataset and align is None else align
+        self._reader = make_reader(**self._given, align=align)
         self._pattern, self._rank = files, given_rank(rank, world_size)
-        self._partition = None if partition is None else read_folder_partition(partition)
+        self._partition = Partition() if partition is None else read_partition(partition)
+        if partition is not None and not self._partition.test:
+            raise DataError(
+                f"{partition} needs a list named TEST_SET, of the test subjects' folders."
+            )
         self._list()
 
     @property
     def modality(self) -> str:
         """The name under which a sample has its frames."""
-        return self._preparation.modality.name
+        return self._reader.modality.name
 
     @property
     def probes(self) -> list[str] | None:
         """The keys that the partition's `PROBE_SET` names. None if there is no such list."""
-        if not (self._partition and self._partition.probes):
+        if not (probes := set(self._partition.probes)):
             return None
-        return [key for key in self.keys if key.replace("/", "-") in self._partition.probes]
+        return [key for key in self.keys if key.replace("/", "-") in probes]
 
     def prepared(
         self,
@@ -84,17 +101,16 @@ class SequenceFolder(Dataset[Sample]):
         }  # fmt: skip
         new = copy.copy(self)
         new._given = self._given | {name: value for name, value in needed.items() if value}
-        new._preparation = Preparation.of(**new._given, align=self._preparation.align)
+        new._reader = make_reader(**new._given, align=self._reader.align)
         for name, value in self._given.items():
-            users = Preparation.of(**new._given | {name: value}) if value else new._preparation
-            if not users.agrees_with(new._preparation):
+            users = make_reader(**new._given | {name: value}) if value else new._reader
+            if _seen_by_model(users) != _seen_by_model(new._reader):
                 raise UsageError(
                     f"The folder has {name}={value!r}, but the model needs {needed[name]!r}. "
                     f"Leave {name} out, and the model's is used."
                 )
-        old, now = self._preparation.modality, new._preparation.modality
-        if (old.is_image, old.may_be_video) != (now.is_image, now.may_be_video):
-            new._list()  # other kinds of file count
+        if new.modality != self.modality:
+            new._list()  # other files count
         return new
 
     def __len__(self) -> int:
@@ -103,7 +119,7 @@ class SequenceFolder(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         key = self.keys[index]
-        frames = self._preparation.from_folder(self._folders[index], self._pattern)
+        frames = as_tensor(self._reader, self._reader.read(self._walks[index]))
         names = dict(zip(("subject", "condition", "view"), key.split("/"), strict=True))
         return {"key": key, **names, self.modality: frames}
 
@@ -125,10 +141,17 @@ class SequenceFolder(Dataset[Sample]):
         faults = []
         for result in read_ahead(self._try, range(rank, len(self), ranks), threads, 2 * threads):
             if isinstance(result, BadFileError):
-                faults.append(result)
+                faults.append(gap(result.path, result.cause))
             elif self.skip_bad or not faults:
                 yield result
         self._report(faults)
+
+    def contents_digest(self) -> str:
+        """A digest of the keys and of their files' bytes, wherever the folder is."""
+        digest, threads = hashlib.sha256("\n".join(self.keys).encode()), min(cores(), _MOST_THREADS)
+        for part in read_ahead(_digest_of, self._walks, threads, 2 * threads):
+            digest.update(part)
+        return digest.hexdigest()[:16]
 
     def _try(self, index: int) -> Sample | BadFileError:
         try:
@@ -136,9 +159,8 @@ class SequenceFolder(Dataset[Sample]):
         except BadFileError as error:
             return error
 
-    def _report(self, faults: Sequence[BadFileError]) -> None:
-        gaps = [gap(str(fault.path), fault.cause) for fault in faults]
-        lines = "".join(f"\n  {line}" for line in describe_faults(gaps))
+    def _report(self, faults: Sequence[Gap]) -> None:
+        lines = "".join(f"\n  {line}" for line in describe_faults(faults))
         if faults and not self.skip_bad:
             raise DataError(
                 f"Bad files in {self.path}: {len(faults):,}.{lines}\n"
@@ -148,10 +170,56 @@ class SequenceFolder(Dataset[Sample]):
             stderr.print(f"Bad files left out: {len(faults):,}.{lines}")
 
     def _list(self) -> None:
-        listing = list_walks(self.path, self._partition, self._pattern, self._preparation.modality)
-        self._report(listing.faults)
-        self._folders = listing.folders
+        test = set(self._partition.test)
+        tree = list_tree(
+            [Source(self.path)],
+            self.dataset,
+            files={self.modality: self._pattern} if self._pattern else {},
+            subjects=test or None,
+            only=self.modality,
+            skipped=set(self._partition.train) - test,
+        )
+        if test:
+            self._check_subjects(test, tree.subjects)
+        self._report(tree.faults)
+        walks = tree.walks.get(self.modality, {})
+        self._walks = list(walks.values())
         #: Every walk's key, `subject/condition/view`, in the order of indexing.
-        self.keys = [printable("/".join(folder.parts[-3:])) for folder in listing.folders]
+        self.keys = list(walks)
         #: How many files belong to no walk.
-        self.ignored = listing.ignored
+        self.ignored = len(tree.ignored)
+
+    def _check_subjects(self, test: Set[str], present: Set[str]) -> None:
+        """A test subject may be missing. One that is only spelled differently would be lost."""
+        missing = sorted(test - present)
+        respelled = {name.lstrip("0").lower(): name for name in present - test}
+        for name in missing:
+            if folder := respelled.get(name.lstrip("0").lower()):
+                raise UsageError(
+                    f"The partition has the subject {name!r}, but {self.path} has {folder!r}. "
+                    "Leading zeros and letter case must match."
+                )
+        if len(missing) == len(test):
+            raise UsageError(
+                f"{self.path} has none of the partition's test subjects, such as {missing[0]!r}. "
+                f"Its first subject is {min(present)!r}."
+            )
+        if missing:
+            stderr.print(
+                f"{self.path} lacks {len(missing):,} of the partition's {len(test):,} test "
+                f"subjects, such as {missing[0]!r}."
+            )
+
+
+def _seen_by_model(reader: Reader) -> tuple[object, ...]:
+    """What decides the frames that a model sees, after its own cut."""
+    return reader.modality.name, reader.fit, crop(np.empty(reader.frame_size, np.uint8)).shape
+
+
+def _digest_of(walk: Walk) -> bytes:
+    digest = hashlib.sha256()
+    for entry in walk.entries + (walk.ratios.entries if walk.ratios else []):
+        with suppress(OSError, DataError):  # reading its frames names the fault
+            check_limits(size=entry.size)
+            digest.update(walk.source.read(entry))
+    return digest.digest()

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import interpolate, pad
 
 from ccgr_data.catalog.body import JOINTS, PARSING_CLASSES, PARSING_STEP
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.clips import same_moments
 from ccgr_data.modalities.images import crop
+from ccgr_data.sources.alignment import align_mask
 
 __all__ = [
     "IGNORE_LABEL",
@@ -53,31 +53,21 @@ def align(masks: Values | Sequence[Values], size: int = 64, *, nearest: bool = F
     else:
         like = _tensor(masks, "masks", "H, W")
         frames, leading = list(like[None].flatten(0, -3)), like.shape[:-2]
-    peaks = [float(frame.float().nan_to_num().max()) if frame.numel() else 0 for frame in frames]
-    is_binary = like.dtype == torch.bool or (not like.is_floating_point() and max([0, *peaks]) == 1)
-    aligned = like.new_zeros(len(frames), size, size, dtype=torch.uint8 if is_binary else None)
-    for place, (frame, peak) in enumerate(zip(frames, peaks, strict=True)):
-        if peak > 0:
-            aligned[place] = _align_frame(frame.byte() * 255 if is_binary else frame, size, nearest)
-    return aligned.view(*leading, size, size)
+    is_float = like.is_floating_point()
+    arrays = [(frame.float() if is_float else frame).numpy(force=True) for frame in frames]
+    peak = 0 if is_float else max((array.max(initial=0) for array in arrays), default=0)
+    is_binary = like.dtype == torch.bool or peak == 1
+    aligned = np.zeros((len(arrays), size, size), np.float32)
+    for place, array in enumerate(arrays):
+        mask = array * np.uint8(255) if is_binary else array
+        aligned[place] = align_mask(mask, size, nearest=nearest)
+    dtype = torch.uint8 if is_binary else like.dtype
+    return torch.from_numpy(aligned).to(like.device, dtype).view(*leading, size, size)
 
 
 def _is_list_of_masks(masks: object) -> bool:
     is_list = isinstance(masks, list | tuple) or getattr(masks, "dtype", None) == np.dtype(object)
     return is_list and {np.ndim(mask) for mask in masks} == {2}  # type: ignore[attr-defined]
-
-
-def _align_frame(frame: Tensor, size: int, nearest: bool) -> Tensor:
-    rows = (frame > 0).any(dim=1).nonzero()
-    person = frame[int(rows[0]) : int(rows[-1]) + 1].float().nan_to_num()
-    shape = (size, max(1, person.shape[1] * size // person.shape[0]))
-    scaled = interpolate(person[None, None], shape, mode="nearest-exact" if nearest else "bicubic")
-    scaled = scaled[0, 0].clamp(0, float(person.max()))  # cubic scaling overshoots
-    if not frame.is_floating_point():
-        scaled = scaled.round()
-    mass = (scaled > 0 if nearest else scaled).sum(dim=0).cumsum(dim=0)
-    centre = int((2 * mass < mass[-1]).sum())
-    return pad(scaled, (size // 2, size))[:, centre : centre + size]
 
 
 def parsing_to_silhouette(parsing: Values) -> Tensor:

@@ -6,10 +6,11 @@ FFmpeg converts and torch resizes quickest. Both release the GIL, and so does Nu
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
-from ccgr_data.modalities.base import Array, Fit
+from ccgr_data.modalities.base import Array, Fit, Shape
 
 #: The rows and columns of a frame's content. None if the frame is all black.
 Box = tuple[slice, slice] | None
@@ -115,10 +116,33 @@ def fit_frames(
                 slot[:] = _opencv_area(content if box else frame[:1, :1], fit)
 
 
-def _keep_aspect(frames: Sequence[Array] | Array, fit: Fit, slots: Sequence[Array] | Array) -> None:
-    """Scale frames of one size to `fit.height`, then pad or cut their sides to `fit.width`."""
+def needs_true_shape(fit: Fit | None, frame: Shape) -> bool:
+    """Whether frames that are stretched to a square need `fit_stretched`."""
+    return fit is not None and fit.mode in ("frame", "person") and frame[-2] == frame[-1]
+
+
+def fit_stretched(clip: Array, ratios: Array, fit: Fit) -> Array:
+    """Fit square crops `(T, 3, S, S)` by their true heights and widths, `(T, 2)`."""
+    fitted = np.empty((len(clip), 3, *fit[:2]), np.uint8)
+    frames = chain.from_iterable(interleaved(clip))
+    for frame, (height, width), slot in zip(frames, ratios.tolist(), fitted, strict=True):
+        box = content_boxes([frame])[0] if fit.mode == "person" else None
+        _keep_aspect([frame[box] if box else frame], fit, [slot], pixel=(height, width))
+    return fitted
+
+
+def _keep_aspect(
+    frames: Sequence[Array] | Array,
+    fit: Fit,
+    slots: Sequence[Array] | Array,
+    pixel: tuple[int, int] = (1, 1),
+) -> None:
+    """Scale frames of one size to `fit.height`, then pad or cut their sides to `fit.width`.
+
+    `pixel` is the true shape of their pixels, as a height and a width.
+    """
     height, width, _ = frames[0].shape
-    scaled = max(1, fit.height * width // height)
+    scaled = max(1, fit.height * width * pixel[1] // (height * pixel[0]))
     if scaled < fit.width:
         resized, left = _bilinear(frames, fit.height, scaled), (fit.width - scaled) // 2
         for number, slot in enumerate(slots):

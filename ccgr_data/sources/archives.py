@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.sources.clutter import is_clutter
+from ccgr_data.sources.faults import printable
 from ccgr_data.store.io.location import without_secrets
 
 #: Says whether to go into a folder, given its path inside the source.
@@ -48,6 +49,10 @@ class Source:
         return (self.path / entry.name).read_bytes()
 
     def close(self) -> None: ...
+
+    def path_of(self, name: str) -> str:
+        """The whole path of a file or folder in the source, for messages."""
+        return printable(f"{self.path}/{name}".rstrip("/"))
 
     def _walk(self, prefix: str, wanted: Wanted, links: tuple[Path, ...]) -> Iterator[SourceEntry]:
         try:

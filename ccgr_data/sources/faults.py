@@ -1,10 +1,13 @@
 """Recording and listing the files that could not be ingested."""
 
+import errno
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from ccgr_data.errors import DataError
 from ccgr_data.store.format.manifest import Gap
 
 _LISTED_IN_FULL, _EXAMPLES = 20, 3
@@ -17,6 +20,32 @@ class LeftOut(NamedTuple):
 
     faults: list[Gap]
     ignored: list[str]  #: the paths of a companion's files that hold something else
+
+
+class BadFileError(DataError):
+    """A file or folder that gives no walk."""
+
+    def __init__(self, path: str, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.cause}."
+
+
+@contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Say which file an error is about."""
+    try:
+        yield
+    except BadFileError:
+        raise
+    except DataError as error:
+        raise BadFileError(path, str(error)) from None
+    except OSError as error:
+        if error.errno == errno.ENOMEM:  # not the file's fault
+            raise MemoryError from None
+        raise BadFileError(path, f"cannot be read: {error.strerror}") from None
 
 
 def printable(name: str) -> str:

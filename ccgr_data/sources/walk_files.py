@@ -1,138 +1,141 @@
-"""Which files of a folder hold its walk, and the frames in them."""
+"""Which files of a folder hold a walk, and in what order. Only their names are looked at."""
 
-import io
+import glob
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from pathlib import Path
+from itertools import product
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
-
-from ccgr_data.errors import DataError
-from ccgr_data.modalities import Modality
-from ccgr_data.modalities.base import Array
-from ccgr_data.modalities.parsing import Parsing
+from ccgr_data.errors import UsageError
 from ccgr_data.sources.clutter import is_clutter
-from ccgr_data.store.format.limits import check_limits
 
-_ARRAYS = (".pkl", ".pickle", ".npy")
-_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm", ".pbm", ".tif", ".tiff", ".webp")
-_PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP")
-_NUMBER = re.compile("([0-9]+)")
+ARRAYS = (".pkl", ".pickle", ".npy")
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm", ".pbm", ".tif", ".tiff", ".webp")
+#: FFmpeg's name for the container of each kind of video.
+VIDEOS = {".avi": "avi", ".mp4": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm"}
+
+_DATA = (*ARRAYS, *PICTURES, *VIDEOS)
+_DIGITS = re.compile("([0-9]+)")
+_DECIMAL = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
+_FRACTION = re.compile(r"(?<=[0-9]\.)[0-9]+")
 _MOST_LISTED = 20
 
-#: The names of the files of each walk that a folder might hold.
-Candidates = list[list[str]]
+#: The names of one walk's files, in the order of its frames.
+Files = list[str]
 
 
-class BadFileError(DataError):
-    """A file or folder that gives no walk."""
-
-    def __init__(self, path: Path | str, cause: str) -> None:
-        super().__init__(path, cause)
-        self.path, self.cause = path, cause
-
-    def __str__(self) -> str:
-        return f"{self.path} {self.cause}."
+def ending(name: str) -> str:
+    return name[name.rfind(".") :].lower()
 
 
-@contextmanager
-def blaming(path: Path | str) -> Iterator[None]:
-    """Say which file an error is about."""
-    try:
-        yield
-    except BadFileError:
-        raise
-    except DataError as error:
-        raise BadFileError(path, str(error)) from None
-    except OSError as error:
-        raise BadFileError(path, f"cannot be read: {error.strerror}") from None
+def is_data(name: str) -> bool:
+    return name.lower().endswith(_DATA) and not is_clutter(name)
 
 
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts `2.png` before `10.png`."""
-    parts = _NUMBER.split(name.lower())
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The names that match, in any letter case."""
+    return [name for name in names if fnmatchcase(name.lower(), pattern.lower())]
 
 
-def is_picture_file(name: str) -> bool:
-    return name.lower().endswith(_PICTURES)
+def candidates(names: Iterable[str], *, chosen: bool = False) -> list[Files]:
+    """The walks that these data files could be.
 
-
-def candidates(names: Iterable[str], pattern: str | None, modality: Modality) -> Candidates:
-    """The lists of a folder's files that could each be its walk.
-
-    A pickle, an .npy file or a video is one. So are pictures whose names differ only in their
-    numbers. A picture that is like no other is a stray, unless the folder has nothing else.
+    A pickle or a video is one. So are pictures, or .npy files, whose names differ only in their
+    numbers. Those that a user's pattern has `chosen` may differ in their letters too.
     """
-    endings = (*_ARRAYS, ".avi") if modality.may_be_video else _ARRAYS
-    whole, series = [], defaultdict(list)
+    found, series = [], defaultdict[str, Files](list)
     for name in names:
-        if is_clutter(name) or (pattern and not fnmatchcase(name.lower(), pattern.lower())):
-            continue
-        if name.lower().endswith(endings):
-            whole.append([name])
-        elif is_picture_file(name) and modality.is_image:
-            series[_NUMBER.sub("0", name.lower())].append(name)
-    found = whole + [frames for frames in series.values() if len(frames) > 1]
-    if series and not found:
-        found = [[name for [name] in series.values()]]
-    return sorted(sorted(files, key=natural_order) for files in found)
+        if ending(name) in (*PICTURES, ".npy"):
+            series[_DECIMAL.sub("0", name.lower())].append(name)
+        else:
+            found.append([name])
+    sequences = [files[0] for files in series.values() if len(files) > 1]
+    if not found and not sequences and all(ending(form) != ".npy" for form in series):
+        return [sorted((name for [name] in series.values()), key=_natural)] if series else []
+    kept = [files for files in series.values() if not _is_stray(files, sequences)]
+    if chosen and len({ending(files[0]) for files in kept}) == 1:
+        joined = _in_order([name for files in kept for name in files])
+        kept = joined if len(joined) == 1 else kept
+    return sorted(found + [walk for files in kept for walk in _in_order(files)])
 
 
-def describe_candidates(folder: Path, found: Candidates) -> str:
-    lines = [
-        f"\n    {files[0]}" + f" and {len(files) - 1:,} more pictures" * (len(files) > 1)
-        for files in found[:_MOST_LISTED]
-    ]
-    return (
-        f"{folder} has {len(found):,} candidates for its walk:{''.join(lines)}\n"
-        "Choose one with a pattern for its name, such as files='*-sils.pkl' (--files)."
+def choose_one(folder: str, names: Sequence[str], *, chosen: bool = False) -> Files:
+    """The files of the only walk among a folder's `names`. Empty if there is none."""
+    if len(names) <= 1:
+        return list(names)
+    found = candidates(names, chosen=chosen)
+    if len(found) <= 1:
+        return found[0] if found else []
+    lines = []
+    for files in found[:_MOST_LISTED]:
+        patterns = (p for p in _patterns(files, folder) if _selects(p, names, files))
+        pattern = next(patterns, None)
+        more = f" and {len(files) - 1:,} more" * (len(files) > 1)
+        lines.append(f"\n    {files[0]}{more}" + f": {pattern!r}" * bool(pattern))
+    everything = [name for files in found for name in files]
+    whole = f"*{ending(everything[0])}"
+    one_walk = f" If all are frames of one walk, the pattern is {whole!r}."
+    raise UsageError(
+        f"{folder} has {len(found):,} candidates for its walk, such as several people or kinds "
+        f"of data:{''.join(lines)}\nChoose one by giving its pattern as files= (--files)."
+        + one_walk
+        * _selects(whole, names, everything)
     )
 
 
-def read_file(path: Path) -> bytes:
-    check_limits(size=path.stat().st_size)
-    return path.read_bytes()
+def _is_stray(files: Files, sequences: Sequence[str]) -> bool:
+    """Whether it is a single picture that cannot be a frame, by its name and its type."""
+    name = files[0]
+    if len(files) > 1 or ending(name) == ".npy":
+        return False
+    kin = (ending(name) == ending(frame) or _form(name) == _form(frame) for frame in sequences)
+    return not (_DIGITS.search(name) and any(kin))
 
 
-def read_pictures(folder: Path, names: Sequence[str], modality: Modality) -> list[Array]:
-    """A frame for each picture: `(H, W)`, or `(H, W, 3)` for RGB."""
-    check_limits(frames=len(names))
-    frames, size = [], 0
-    for name in names:
-        with blaming(folder / name):
-            data = read_file(folder / name)
-            try:
-                with Image.open(io.BytesIO(data), formats=_PICTURE_FORMATS) as picture:
-                    size += picture.width * picture.height * (3 if modality.may_be_video else 1)
-                    check_limits(size=size)
-                    frames.append(_pixels(picture, modality))
-            except (DataError, MemoryError):
-                raise
-            except Exception as error:  # Pillow's decoders raise many kinds
-                known = not isinstance(error, UnidentifiedImageError)
-                cause = f"is a damaged picture ({error})" if known else "is not a picture"
-                raise DataError(cause if data else "is empty") from None
-    return frames
+def _form(name: str) -> str:
+    return _DECIMAL.sub("0", name.lower().removesuffix(ending(name)))
 
 
-def _pixels(picture: Image.Image, modality: Modality) -> Array:
-    is_jpeg = picture.format == "JPEG"
-    ImageOps.exif_transpose(picture, in_place=True)
-    if modality.may_be_video:
-        return np.asarray(picture.convert("RGB"))
-    # Segmenters write class numbers with a palette of colours. A grey palette gives the values.
-    palette = np.reshape(picture.getpalette() or [], (-1, 3))
-    if picture.mode.startswith("I") or (picture.mode == "P" and np.ptp(palette, axis=1).any()):
-        return np.asarray(picture)
-    if isinstance(modality, Parsing) and (
-        is_jpeg or np.ptp(np.asarray(picture.convert("RGB")), axis=2).any()
-    ):
-        raise DataError("is a JPEG or a coloured picture, which does not keep class numbers")
-    grey = np.asarray(picture.convert("L"))
-    # JPEG leaves faint ripples around a mask, which alignment would take for the person.
-    return (grey > 127) * np.uint8(255) if is_jpeg else grey
+def _natural(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts `2.png` before `10.png`."""
+    parts = _DIGITS.split(name.lower())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+
+
+def _in_order(names: Files) -> list[Files]:
+    """Frames by the first number that varies. If it repeats, they are several walks."""
+    if len(names) == 1:
+        return [names]
+    # Times are written as 1.05 and 1.1, or as 1.05 and 1.10. Only a counter has 1.9 and 1.10.
+    fractions = {digits for name in names for digits in _FRACTION.findall(name)}
+    counts = len(set(map(len, fractions))) > 1 and any(f[1:].endswith("0") for f in fractions)
+    number = _DIGITS if counts else _DECIMAL
+    numbers = [[int(n) if n.isdigit() else float(n) for n in number.findall(x)] for x in names]
+    varying = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
+    if varying and len(set(varying[0])) == len(names):
+        return [[name for _, name in sorted(zip(varying[0], names, strict=True))]]
+    if not varying:
+        return [[name] for name in names]
+    walks = defaultdict(list)
+    for person, name in zip(min(varying, key=lambda c: len(set(c))), names, strict=True):
+        walks[person].append(name)
+    return [walk for files in walks.values() for walk in _in_order(files)]
+
+
+def _patterns(files: Files, folder: str) -> Iterator[str]:
+    """Patterns for these files, beginning with those that also suit the other walks' folders."""
+    parts = (_DIGITS.split(name) for name in files)
+    common = "".join(
+        column[0] if len(set(column)) == 1 else "\0" for column in zip(*parts, strict=False)
+    )
+    general = common
+    for name in sorted(filter(None, folder.split("/")[-3:]), key=len, reverse=True):
+        general = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "\0", general)
+    for form, wildcard in product((general, common), ("*", "*[0-9]", "[0-9]*", "[0-9]*[0-9]")):
+        yield re.sub("\0([-_.\0]*\0)?", wildcard, glob.escape(form))
+    yield re.sub("[0-9](?![^.]*$)", "[0-9]", glob.escape(files[0]))
+
+
+def _selects(pattern: str, names: Sequence[str], files: Files) -> bool:
+    return list(map(set, candidates(matching(names, pattern), chosen=True))) == [set(files)]

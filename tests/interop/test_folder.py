@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from ccgr_data import DataError, UsageError, transforms
-from ccgr_data.interop import SequenceFolder, folder_listing, prepare_walk
+from ccgr_data.interop import SequenceFolder, prepare_walk
 from ccgr_data.modalities import MODALITIES, Fit
 
 KEYS = [f"{s}/{c}/{v}" for s in ("018", "075", "100") for c in ("bg-01", "nm-01") for v in ("018",)]
@@ -26,7 +26,10 @@ def raw_masks(count=11, shape=(120, 160)):
 
 
 def aligned(key):
-    return np.random.default_rng(list(key.encode())).integers(0, 256, (4, 64, 64), np.uint8)
+    masks = np.zeros((4, 64, 64), np.uint8)
+    masks[..., 24:40] = 255
+    masks[..., 40] = np.random.default_rng(list(key.encode())).integers(0, 256, (4, 64))
+    return masks
 
 
 def put(path, content):
@@ -97,7 +100,7 @@ def test_walks_out_of_place_are_named(tree, tmp_path):
 def test_several_candidates_are_listed_until_files_chooses(tree):
     put(tree / KEYS[1] / "018-rgbs.pkl", b"")
     put_pictures(tree / KEYS[1], raw_masks(3))
-    listed = r"3 candidates.*\n +018-rgbs.pkl\n +018.pkl\n +1.png and 2 more"
+    listed = r"3 candidates.*\n +018-rgbs.pkl.*\n +018.pkl.*\n +1.png and 2 more"
     with pytest.raises(UsageError, match=listed):
         SequenceFolder(tree)
     assert len(list(SequenceFolder(tree, files="*8.PKL").samples())) == len(KEYS)
@@ -171,8 +174,8 @@ def test_ranks_get_each_walk_once(tree, monkeypatch, ranks):
 
 
 def test_a_model_sets_what_the_user_left_out(tree):
-    cut = SequenceFolder(tree, frame_size=64).prepared(modality="parsing", frame_size=(64, 44))
-    assert np.array_equal(cut[0]["parsing"], aligned(KEYS[0])[..., 10:54])
+    cut = SequenceFolder(tree, frame_size=64).prepared(frame_size=(64, 44))
+    assert np.array_equal(cut[0]["silhouette"], aligned(KEYS[0])[..., 10:54])
     assert SequenceFolder(tree).prepared(frame_size=32)[0]["silhouette"].shape == (4, 32, 32)
     with pytest.raises(UsageError, match=r"frame_size=128, but the model needs \(64, 44\)"):
         SequenceFolder(tree, frame_size=128).prepared(frame_size=(64, 44))
@@ -215,6 +218,7 @@ def test_raw_masks_of_under_40_pixels_are_dropped_and_aligned_ones_kept():
     masks = np.zeros((3, 64, 80), np.uint8)
     masks[1, :39, 5] = masks[2, :40, 5] = 255
     assert len(prepare_walk(masks)) == len(prepare_walk(masks[..., :64], align=True)) == 1
+    masks[1:, :, 6] = 255
     assert np.array_equal(prepare_walk(masks[..., :64]), masks[..., :64])
     assert np.array_equal(prepare_walk(masks[..., :44])[..., 10:54], masks[..., :44])
 
@@ -261,6 +265,6 @@ def test_what_is_no_walk_is_explained(walk, message):
 
 
 def test_too_many_files_are_refused(tree, monkeypatch):
-    monkeypatch.setattr(folder_listing, "MAX_FILES", 3)
+    monkeypatch.setattr("ccgr_data.sources.tree.MAX_FILES", 3)
     with pytest.raises(UsageError, match="over 3 files"):
         SequenceFolder(tree)

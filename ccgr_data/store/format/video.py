@@ -1,4 +1,4 @@
-"""AVI members: checking their structure, and decoding picked frames through PyAV."""
+"""Videos: checking their structure, and decoding their frames through PyAV. Stores hold AVIs."""
 
 import io
 import re
@@ -47,6 +47,19 @@ def video_frame_shape(member: Member) -> Shape:
         for frame in _all_frames(stream):
             return 3, frame.height, frame.width
     raise DataError("holds zero frames")
+
+
+def upright_frames(data: Member, container: str) -> Iterator[Array]:
+    """Every frame as uint8 `(H, W, 3)`, turned as a player shows it. FFmpeg names `container`."""
+    if container == "avi":
+        _check_structure(data)
+    else:
+        _check_duration(data, container)
+    with _opened(data, container) as stream:
+        converter = require("av.video.reformatter", "rgb").VideoReformatter()
+        for frame in _all_frames(stream):
+            pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            yield np.rot90(pixels, round(frame.rotation / 90))
 
 
 def decode_video(
@@ -220,7 +233,7 @@ class _File:
 
 
 @contextmanager
-def _opened(member: Member) -> Iterator[Any]:
+def _opened(member: Member, container: str = "avi") -> Iterator[Any]:
     """The first video stream. FFmpeg's errors become DataErrors."""
     av = require("av", "rgb")
     options = {"max_pixels": str(MAX_BYTES // 16)}
@@ -228,7 +241,7 @@ def _opened(member: Member) -> Iterator[Any]:
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # Naming the format keeps FFmpeg from treating the bytes as a playlist of other files.
-        with av.open(_File(member), "r", format="avi", options=options, **lenient) as video:
+        with av.open(_File(member), "r", format=container, options=options, **lenient) as video:
             if not video.streams.video or video.streams.video[0].codec_context is None:
                 raise DataError("has no video stream that FFmpeg can decode")
             stream = video.streams.video[0]
@@ -238,7 +251,18 @@ def _opened(member: Member) -> Iterator[Any]:
     except MemoryError:
         raise
     except av.FFmpegError as error:
-        raise DataError(f"is not a valid AVI file ({error.strerror})") from None
+        raise DataError(f"is not a valid {container.upper()} file ({error.strerror})") from None
+
+
+def _check_duration(data: Member, container: str) -> None:
+    """FFmpeg gives a video that was cut short as a shorter one, with no error."""
+    with _opened(data, container) as stream:
+        video = stream.container
+        packets = (packet for packet in video.demux() if packet.pts is not None)
+        ends = ((packet.pts + (packet.duration or 0)) * packet.time_base for packet in packets)
+        found, declared = float(max(ends, default=0)), (video.duration or 0) / 1e6
+        if found < declared - 2 / (stream.guessed_rate or 1):
+            raise DataError(f"is cut short: it has {found:.2f} of its {declared:.2f} seconds")
 
 
 def _check_structure(member: Member) -> None:

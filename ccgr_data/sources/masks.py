@@ -1,0 +1,169 @@
+"""Finding the person in masks, however they were saved, and aligning those that are raw."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from ccgr_data.errors import DataError
+from ccgr_data.modalities.base import Array
+from ccgr_data.sources.alignment import align_mask
+from ccgr_data.sources.faults import BadFileError
+
+_NEARLY_EMPTY = 10_000  # OpenGait drops a raw mask whose pixels sum to this or less
+_FAINT, _HALF, _WHITE = 32, 127, 224
+_MOST_INDEXES = 16  # a mask with more shades than this has soft edges
+_MOST_SHADED = 0.25  # of the person's area, in a soft mask
+_FRAMES_JUDGED = 12
+
+
+class Mask(NamedTuple):
+    """One frame, as uint8 `(H, W)`."""
+
+    pixels: Array
+    name: str  #: for messages
+    lossy: bool = False
+
+
+def grey_of(picture: Image.Image) -> Array:
+    """The alpha channel if it varies or is all transparent, and otherwise the grey values."""
+    # Segmenters write indexes with a palette of colours, which the alpha channel would merge.
+    if picture.has_transparency_data and not has_colour_palette(picture):
+        alpha = np.asarray(picture.convert("RGBA").getchannel("A"))
+        if alpha.min() < alpha.max() or not alpha.any():
+            return alpha
+    return np.asarray((picture.convert("RGBA") if picture.mode == "P" else picture).convert("L"))
+
+
+def has_colour_palette(picture: Image.Image) -> bool:
+    colours = np.reshape(picture.getpalette() or [], (-1, 3))
+    return picture.mode == "P" and bool(np.ptp(colours, axis=1).any())
+
+
+def silhouettes(masks: Sequence[Mask]) -> list[Array]:
+    """A walk's masks as white on black. The person is what differs from the border's shade."""
+    background = _background([mask.pixels for mask in masks])
+    contrast = np.abs(np.arange(256) - background)
+    counts = sum(np.array(Image.fromarray(mask.pixels).histogram()) for mask in masks)
+    total = np.bincount(contrast, counts, 256)
+    shades = np.flatnonzero(total)
+    if not (peak := shades[-1]):
+        raise DataError("shows no person: all of its pixels have one colour")
+    is_soft = not background and peak >= _WHITE and len(shades) > 2
+    person = 255 if is_soft else peak // 2 + 1 + total[peak // 2 + 1 :].argmax()
+    table = np.minimum(np.rint(contrast * 255 / person), 255).astype(np.uint8).tolist()
+    frames = [np.asarray(Image.fromarray(mask.pixels).point(table)) for mask in masks]
+    if len(shades) > 2:
+        _refuse_several_people(masks, frames)
+        _refuse_photographs(masks, frames)
+    # Lossy codecs leave ripples around a mask, which alignment would take for the person.
+    return [
+        (frame > _HALF) * np.uint8(255) if mask.lossy else frame
+        for mask, frame in zip(masks, frames, strict=True)
+    ]
+
+
+def is_prepared(masks: Array, size: tuple[int, int]) -> bool:
+    """Whether an array is aligned and white on black, as datasets' pickles are. It is quick."""
+    if not is_aligned(masks, size) or masks.max() < _WHITE or _background([masks]):
+        return False
+    shades = np.count_nonzero(Image.fromarray(masks[len(masks) // 2]).histogram())
+    return not 2 < shades <= _MOST_INDEXES
+
+
+def is_aligned(
+    masks: Sequence[Array] | Array, size: tuple[int, int], *, has_classes: bool = False
+) -> bool:
+    """Whether frames have one size that suits `size`, and the person fills the height of most."""
+    height, width = masks[0].shape
+    if height != size[0] or width > max(size) or any(m.shape != (height, width) for m in masks):
+        return False
+    rows = np.max(masks, axis=2) > (0 if has_classes else _FAINT)
+    return bool(2 * (rows[:, 0] & rows[:, -1]).sum() > rows.any(axis=1).sum())
+
+
+def aligned(masks: Sequence[Array] | Array, height: int, *, has_classes: bool) -> Array:
+    """Raw masks as OpenGait prepares them: the nearly empty dropped, and the rest aligned."""
+    kept = []
+    for mask in masks if has_classes else map(_without_specks, masks):
+        if (255 * np.count_nonzero(mask) if has_classes else mask.sum()) > _NEARLY_EMPTY:
+            kept.append(align_mask(mask, height, nearest=has_classes))
+    if not kept:
+        raise DataError("shows no person: each of its masks has under 40 white pixels")
+    return np.array(kept, np.uint8)
+
+
+def _border(pixels: Array) -> Array:
+    return np.concatenate([pixels[..., [0, -1], :].ravel(), pixels[..., [0, -1]].ravel()])
+
+
+def _background(frames: Sequence[Array]) -> int:
+    """The commonest shade of the border, if most of the border is close to it. Otherwise black."""
+    counts = np.bincount(np.concatenate(list(map(_border, frames))), minlength=256)
+    shade = int(counts.argmax())
+    is_flat = 2 * counts[max(0, shade - 8) : shade + 9].sum() > counts.sum()
+    return shade if is_flat else 0
+
+
+def _refuse_several_people(masks: Sequence[Mask], frames: Sequence[Array]) -> None:
+    """A picture of few shades holds indexes, and a solid area of a second one is someone else."""
+    counts = np.array([Image.fromarray(frame).histogram() for frame in frames])
+    person = counts[:, _HALF + 1 :].sum(axis=1).max()
+    smallest = np.where(np.arange(256) > _FAINT, 40, max(40, person // 10))
+    for mask, frame, count in zip(masks, frames, counts, strict=True):
+        if mask.lossy or np.count_nonzero(count) > _MOST_INDEXES:
+            continue
+        for shade in 1 + np.flatnonzero((count >= smallest)[1:-1]):
+            if 3 * np.count_nonzero(_density(frame == shade, 1) == 255) > count[shade]:
+                raise BadFileError(
+                    mask.name,
+                    "has a second index or colour in its walk, which may be another person. Keep "
+                    "one, as in `labels == 1`, or read body parts as the modality parsing",
+                )
+
+
+def _refuse_photographs(masks: Sequence[Mask], frames: Sequence[Array]) -> None:
+    """A soft mask has its greys along the outline, and a photograph has whole areas of them."""
+    step = -(-len(frames) // _FRAMES_JUDGED)
+    shaded, person = [], 0
+    for frame in frames[::step]:
+        height = int((frame > _FAINT).any(axis=1).sum())
+        is_grey = (frame > _FAINT) & (frame < _WHITE)
+        shaded.append(np.count_nonzero(_density(is_grey, max(2, height // 16)) > 180))
+        person += int(np.count_nonzero(frame > _HALF))
+    if sum(shaded) > _MOST_SHADED * person:
+        raise BadFileError(
+            masks[step * int(np.argmax(shaded))].name,
+            "has areas of many colours or greys, so it is a photograph and not a mask. Segment "
+            "the person first, or read it as the modality rgb",
+        )
+
+
+def _density(flags: Array, radius: int) -> Array:
+    """The share of true pixels in the square around each pixel, from 0 to 255."""
+    return np.asarray(Image.fromarray(flags * np.uint8(255)).filter(ImageFilter.BoxBlur(radius)))
+
+
+def _without_specks(frame: Array) -> Array:
+    """The frame, cleared outside the box in which the person fades out."""
+    cleared = np.zeros_like(frame)
+    if (rows := frame.max(axis=1)).max() > _FAINT:
+        box = _extent(rows), _extent(frame.max(axis=0))
+        cleared[box] = frame[box]
+    return cleared
+
+
+def _extent(peaks: Array) -> slice:
+    """From the first bright row or column to the last, and on outwards while they fade."""
+    first, last = np.flatnonzero(peaks > peaks.max() // 2)[[0, -1]]
+    margin = max(8, (last - first) // 8)
+    far = np.delete(peaks, slice(max(0, first - margin), last + margin))
+    noise = np.median(far) if len(far) else 0
+
+    def fading(outwards: Array) -> int:
+        inner, outer = outwards[:-1], outwards[1:]
+        goes_on = (outer > _FAINT) | ((outer > noise) & (outer <= inner))
+        return int(np.append(goes_on, False).argmin())
+
+    return slice(first - fading(peaks[first::-1]), last + 1 + fading(peaks[last:]))
