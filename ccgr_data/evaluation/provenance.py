@@ -1,14 +1,17 @@
 """Where embeddings come from."""
 
 from collections.abc import Iterable
-from math import dist, hypot, isfinite
+from contextlib import suppress
+from functools import lru_cache
+from math import dist, hypot
 from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator
 
-from ccgr_data.catalog.names import Record
-from ccgr_data.datasets import DATASETS
+from ccgr_data._runtime.names import Record
+from ccgr_data.datasets import dataset_named
+from ccgr_data.errors import UsageError
 from ccgr_data.store.io.location import without_secrets
 
 CCGR = "ccgr"
@@ -18,17 +21,25 @@ class Measurement(Record):
     """A few numbers that some code computed, and how far from them it may land when run again."""
 
     values: tuple[float, ...]
-    tolerance: float = 0.0  #: as a share of the length of `values`
+    tolerance: float = 0.0
+
+    @classmethod
+    def of(cls, array: Any, tolerance: float = 0.0) -> "Measurement":
+        """Of a NumPy array or a tensor."""
+        return cls(values=array.ravel().tolist(), tolerance=tolerance)
+
+    def distance(self, other: "Measurement") -> float:
+        """As a share of the longer one's length, so at most 2."""
+        if len(self.values) != len(other.values):
+            return 2.0
+        length = max(hypot(*self.values), hypot(*other.values))
+        return length and dist(self.values, other.values) / length
 
     def agrees_with(self, other: "Measurement") -> bool:
-        if len(self.values) != len(other.values):
-            return False
-        size = max(hypot(*self.values), hypot(*other.values))
-        allowed = size * max(self.tolerance, other.tolerance)
-        return not isfinite(allowed) or dist(self.values, other.values) <= allowed
+        return self.distance(other) <= max(self.tolerance, other.tolerance)
 
 
-#: What a model's code computes, by name: "embedding", "loss" and "optimizer".
+#: What a user's code computes, by name: "embedding", "loss", "transform" and so on.
 Fingerprint = dict[str, Measurement]
 
 
@@ -53,6 +64,7 @@ class Provenance(Record):
     contents: dict[str, str] = Field(
         default={}, description="A digest of the embedded sequences by modality, where known."
     )
+    precision: str | None = Field(default=None, description="That of the embedding.")
     test_transform: str | None = Field(
         default=None, description="Names a transform of the test data that is not the run's own."
     )
@@ -109,5 +121,13 @@ def qualified(subject: object, dataset: str) -> str:
         raise ValueError(f"a subject is a name, or one of CCGR's numbers; got {subject!r}")
     if ":" in subject:
         return subject
-    people = (dataset in DATASETS and DATASETS[dataset].same_people_as) or dataset
+    people = _people_of(dataset)
     return f"{people}:{subject.zfill(4) if people == CCGR else subject}"
+
+
+@lru_cache
+def _people_of(dataset: str) -> str:
+    with suppress(UsageError):  # a folder may have any name
+        known = dataset_named(dataset)
+        return known.same_people_as or known.name
+    return dataset

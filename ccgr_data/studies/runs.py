@@ -13,6 +13,7 @@ from ccgr_data.evaluation.report import files
 from ccgr_data.evaluation.report.intervals import Tally
 from ccgr_data.evaluation.report.metrics import tallies
 from ccgr_data.evaluation.report.report import AnyReport, DatasetReport, read_report
+from ccgr_data.evaluation.run.record import ValidationScores
 
 
 class Result(NamedTuple):
@@ -44,7 +45,7 @@ class ComparedRun:
 
     name: str
     provenance: Provenance | None
-    validation: files.ValidationScores | None = None
+    validation: ValidationScores | None = None
     results: dict[str, Result] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -113,7 +114,7 @@ def default_names(paths: Sequence[Path]) -> list[str]:
 
 
 def _read_run(folder: Path, name: str) -> ComparedRun:
-    if (summary := files.read_summary(folder)) is None:
+    if (record := files.read_run(folder)) is None:
         result = Result.read(folder)
         origin = result.report.provenance
         run = ComparedRun(name, origin, results={result.dataset: result})
@@ -122,7 +123,7 @@ def _read_run(folder: Path, name: str) -> ComparedRun:
             run.notes.append(f"The scores of {name} are not its run's latest: they {reason}.")
         return run
 
-    run = ComparedRun(name, None, summary.validation)
+    run = ComparedRun(name, None, record.validation)
     for result in _saved_results(folder):
         origin, place = result.report.provenance, Path(name) / result.folder.relative_to(folder)
         if reason := files.stale_reason(folder, origin):
@@ -132,12 +133,11 @@ def _read_run(folder: Path, name: str) -> ComparedRun:
         else:
             run.results[result.dataset] = result
             run.provenance = run.provenance or origin
-    settings = summary.settings or summary.recipe
-    if summary.settings or not run.results:
-        model, modality = (str(settings.get(key, "")) for key in ("model", "modality"))
-        known = run.provenance or Provenance(model=model, modality=modality)
-        current = {"digest": summary.digest, "step": summary.scored_step, "recipe": settings}
-        run.provenance = known.model_copy(update=current)
+    if record.digest or not run.provenance:
+        scored = run.provenance
+        run.provenance = record.provenance(
+            synthetic=record.synthetic, test_transform=scored and scored.test_transform
+        )
     return run
 
 

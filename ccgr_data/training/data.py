@@ -10,26 +10,59 @@ import torch
 from numpy.typing import NDArray
 
 from ccgr_data import CCGR, Frames
-from ccgr_data.catalog.keys import Codes, pack
+from ccgr_data._runtime.filters import FILTERS
+from ccgr_data.catalog.keys import pack
+from ccgr_data.datasets import DATASETS
 from ccgr_data.errors import DataError, UsageError
+from ccgr_data.evaluation.run.record import Run
 from ccgr_data.loading import EndlessBatches, Sampler
 from ccgr_data.roots import Root
 from ccgr_data.training.recipe import Recipe
-from ccgr_data.training.run.record import Run
 from ccgr_data.training.settings import Settings
 
 Shapes = dict[str, tuple[int, ...]]
 
 
+class _Named(CCGR):
+    @property
+    def dataset(self) -> Any:
+        return DATASETS["ccgr-mini" if self.mini else "ccgr"]
+
+    @property
+    def qualified_subjects(self) -> tuple[str, ...]:
+        return tuple(f"ccgr:{subject:04d}" for subject in self.subjects)
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        columns = (self.table[name].to_numpy() for name in ("subject", "walk_id", "view_id"))
+        return pack(*columns).astype(np.int64)
+
+    @property
+    def from_old_store(self) -> NDArray[np.bool_]:
+        return np.ones(len(self.table), bool)
+
+
 def training_data(recipe: Recipe, root: Root, **arguments: Any) -> CCGR:
     """The dataset that cuts the recipe's clips. `arguments` go to `CCGR`."""
     if recipe.depends_on_store:
-        recipe = recipe.for_store(mini=_open(recipe, root, **arguments).mini)
+        recipe = recipe.for_dataset(_open(recipe, root, **arguments).dataset)
     fewest, most = recipe.frames
     count = most if fewest == most else (fewest, most)
     frames = Frames(count, ordered=recipe.ordered, slack=recipe.slack)
     defaults = {"unequal": "resample", "shuffle": not recipe.balanced}
     return _open(recipe, root, frames=frames, seed=recipe.seed, **defaults | arguments)
+
+
+def some_training_data(
+    recipe: Recipe, root: Root, settings: Settings, keys: list[str] | None
+) -> CCGR:
+    """These sequences, or all that the store has, whatever filters `settings.loader` holds."""
+    arguments = {name: value for name, value in settings.loader.items() if name not in FILTERS}
+    return training_data(recipe, root, **arguments, split="all", keys=keys)
+
+
+def keys_of(ds: CCGR, ids: NDArray[np.int64]) -> list[str]:
+    return ds.table["key"].filter(np.isin(ds.ids, ids)).to_pylist()
 
 
 def whole_sequences(recipe: Recipe, root: Root, settings: Settings, **filters: Any) -> CCGR:
@@ -39,7 +72,7 @@ def whole_sequences(recipe: Recipe, root: Root, settings: Settings, **filters: A
 
 def _open(recipe: Recipe, root: Root, **arguments: Any) -> CCGR:
     rgb: dict[str, Any] = {"rgb_size": recipe.rgb_size, "rgb_fit": recipe.rgb_fit}
-    return CCGR(root, modality=recipe.modalities, **rgb, **arguments)
+    return _Named(root, modality=recipe.modalities, **rgb, **arguments)
 
 
 def training_batches(
@@ -74,7 +107,7 @@ def held_out_data(
     preset = run.filters.get("preset", [None])[0] if run else None
     kept = {} if str(preset).startswith("covariates") else {"preset": preset}
     ds = whole_sequences(recipe, root, settings, **{"split": "test", **kept, **filters})
-    seen = set(run.seen.among(synthetic=ds.synthetic) if run else ()) & set(ds.subjects)
+    seen = set(run.seen.among(synthetic=ds.synthetic) if run else ()) & set(ds.qualified_subjects)
     if seen and "split" not in filters:
         raise UsageError(
             f"The run trains on {len(seen)} of the test subjects, such as {min(seen)}, so a "
@@ -89,11 +122,6 @@ def held_out_data(
                 "size, or give Settings a test_transform that resizes them."
             )
     return ds
-
-
-def dataset_codes(ds: CCGR) -> Codes:
-    columns = (ds.table[name].to_numpy() for name in ("subject", "walk_id", "view_id"))
-    return pack(*columns).astype(np.int32)
 
 
 def frame_shapes(ds: CCGR, *, transformed: bool, what: str) -> Shapes:

@@ -177,7 +177,7 @@ def test_python_follows_the_stores_record_as_the_command_does(tmp_path, model):
     keys = [f"{s:04d}/{walk}/L1-000" for s in (1, 2, 601, 602) for walk in ("NM1", "BG")]
     root = make_store(tmp_path, keys, partition=Partition([], [], keys[4::2]), mini=True)
     report = train(tiny(model, steps=1, mini=None), tmp_path / "run", root)
-    assert load_checkpoint(tmp_path / "run").run.recipe.optimizer == "sgd"
+    assert load_checkpoint(tmp_path / "run").recipe.optimizer == "sgd"
     assert (report.protocol, report.flatten) == ("retrieval", False)
 
 
@@ -221,7 +221,7 @@ def test_mini_gets_its_own_recipe_and_protocol(ccgr, tmp_path, has_gallery):
     partition = Partition([], [], keys[4::2]) if has_gallery else None
     root, run = make_store(tmp_path, keys, partition=partition), tmp_path / "run"
     result = ccgr("train", root, *TINY, "--steps=16", "--out", run)
-    recipe = load_checkpoint(run)[0].recipe
+    recipe = load_checkpoint(run).recipe
     assert (result.code, recipe.augment, recipe.drops) == (0, True, (6, 11, 13))
     assert ("Retrieval protocol" in result.out) == has_gallery
     before_training = result.err.partition("Training gaitbase")[0]

@@ -92,7 +92,10 @@ def test_a_run_goes_out_and_comes_back(ccgr, tmp_path):
     assert load_embeddings(out).provenance.trained_on is None
 
     train(tiny(steps=1, rate=1e-12, seed=1), tmp_path / "on", root, init=theirs, settings=UNSCORED)
-    torch.testing.assert_close(load_model(tmp_path / "on").neck.classifier.weight, ours)
+    started = load_model(tmp_path / "on")
+    torch.testing.assert_close(started.head.weight, load_model(run).head.weight)
+    # As many subjects need not be the same ones.
+    assert not set(started.neck.classifier.weight.flatten().tolist()) & set(ours.flatten().tolist())
     assert not load_checkpoint(tmp_path / "on").run.seen.complete
 
     trees.put(tmp_path / "tree", "0601/BG/L1-090", "parsing", np.zeros((2, 64, 64), np.uint8))

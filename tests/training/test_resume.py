@@ -63,7 +63,7 @@ def test_init_keeps_the_classifier_only_for_the_same_subjects(crowd, tmp_path, s
     torch.testing.assert_close(new.head.weight, old.head.weight)
     kept = torch.allclose(*(model.neck.classifier.weight[..., :2] for model in (old, new)))
     assert kept == (subjects == [1, 2, 3])
-    assert set(load_checkpoint(second).run.seen.real) == {1, 2, 3, *subjects}
+    assert set(load_checkpoint(second).seen.real) == {f"ccgr:000{s}" for s in (1, 2, 3, *subjects)}
 
     shutil.rmtree(first)
     train(tiny(seed=1, **STILL | {"steps": 2}), second, crowd, **options)
@@ -79,18 +79,18 @@ def test_init_from_another_network_names_the_first_misfit(crowd, tmp_path):
 def test_validation_keeps_the_best_checkpoint_and_sees_only_its_own_subjects(
     ccgr, crowd, tmp_path, monkeypatch
 ):
-    trained, validated, step, evaluate = set(), set(), Trainer.step, validation.evaluate
+    trained, validated, step, validate = set(), set(), Trainer.step, validation.validate
 
     def noting_step(trainer, batch):
         trained.update(batch["subject"].tolist())
         return step(trainer, batch)
 
-    def noting_evaluate(embeddings, keys, **options):
-        validated.update(int(key[:4]) for key in keys)
-        return evaluate(embeddings, keys, **options)
+    def noting_validate(model, ds, *others):
+        validated.update(ds.subjects)
+        return validate(model, ds, *others)
 
     monkeypatch.setattr(Trainer, "step", noting_step)
-    monkeypatch.setattr(validation, "evaluate", noting_evaluate)
+    monkeypatch.setattr(validation, "validate", noting_validate)
     options = ["--steps=12", "--validate=3", "--validate-every=2", "--keep-every=2"]
     assert ccgr("train", crowd, *TINY, *options, "--out", tmp_path).code == 0
     assert len(validated) == 3 and trained == set(CCGR(crowd).subjects) - validated
@@ -115,7 +115,7 @@ def test_the_recipe_alone_decides_when_to_validate(crowd, tmp_path):
     train(tiny("geinet", steps=250), tmp_path, crowd, validate=2, settings=UNSCORED)
     validated = [line["step"] for line in read_log(tmp_path) if "validation_map" in line]
     assert validated == [100, 200, 250]
-    run = load_checkpoint(tmp_path).run.model_copy(update={"recipe": tiny(steps=80_000)})
+    run = load_checkpoint(tmp_path).run.replace(recipe={"steps": 80_000})
     assert [s for s in range(1, 9000) if validation.is_due(run, s)] == [4000, 8000]
 
 
@@ -131,6 +131,6 @@ def test_validation_never_takes_subjects_of_the_test_split_or_that_init_has_seen
     first, options = tmp_path / "first", {"filters": {"split": "all"}, "settings": UNSCORED}
     train(tiny(steps=1), first, crowd, filters={"subjects": "1-4"}, settings=UNSCORED)
     train(tiny(steps=1), tmp_path / "on", crowd, init=first, validate=2, **options)
-    assert load_checkpoint(tmp_path / "on").run.validation == (5, 10)
+    assert load_checkpoint(tmp_path / "on").run.validation_subjects == ("ccgr:0005", "ccgr:0010")
     with pytest.raises(UsageError, match=r"got 3, and the selection has 2 .* not seen"):
         train(tiny(steps=1), tmp_path / "more", crowd, init=first, validate=3, **options)

@@ -67,7 +67,8 @@ def test_a_format_2_checkpoint_keeps_its_history_and_resumes(old_store, tmp_path
     train(recipe, tmp_path, old_store, init=start.path, settings=Settings(log_every=1))
     run = load_checkpoint(tmp_path).run
     assert [line["step"] for line in read_log(tmp_path)] == [3]
-    assert (run.start.seen.real, run.extensions) == ((1, 2, 3), ((1, 1), (2, 2)))
+    assert run.start.seen.real == ("ccgr:0001", "ccgr:0002", "ccgr:0003")
+    assert run.extensions == ((1, 1), (2, 2))
 
 
 def test_a_format_3_checkpoint_resumes_under_any_codec(old_store, tmp_path):
@@ -116,7 +117,7 @@ def test_a_run_that_failed_at_once_may_be_replaced(walkers, tmp_path, monkeypatc
         patch.setattr(Trainer, "step", no_memory)
         train(tiny(steps=1, batch=(3, 8)), tmp_path, walkers)
     train(tiny(steps=1), tmp_path, walkers, settings=UNSCORED)
-    assert load_checkpoint(tmp_path)[0].recipe.batch == (2, 2)
+    assert load_checkpoint(tmp_path).recipe.batch == (2, 2)
 
 
 def test_results_without_a_checkpoint_are_kept(walkers, finished):
@@ -145,7 +146,7 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(ccgr, walkers, finished, d
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"format": 4, "run": {}}, "has format 4.*Upgrade"),
+        ({"format": 5, "run": {}}, "has format 5.*Upgrade"),
         ({"model": {}}, "no checkpoint of `ccgr train`"),
         ({"format": 1, "run": Path("an object")}, "no checkpoint of `ccgr train`"),
     ],

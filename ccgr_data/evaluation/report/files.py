@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel, JsonValue, ValidationError, field_validator
 
 from ccgr_data._runtime.figures import PICTURE_FORMATS, save_figure
 from ccgr_data._runtime.files import AnyPath, atomic_write, user_path
@@ -16,6 +15,8 @@ from ccgr_data._runtime.progress import stderr
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.evaluation.provenance import Provenance
+from ccgr_data.evaluation.run.record import Run
+from ccgr_data.evaluation.run.upgrade import from_run_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,59 +34,35 @@ _REPORT_KEY = "ccgr_report"
 _OPTIONAL = ("walk_pairs", "view_pairs", "cmc")
 
 
-class ValidationScores(BaseModel):
-    """The best validation of a run."""
-
-    step: int
-    rank1: float
-    map: float
-
-
-class RunSummary(BaseModel):
-    """What `run.json` says of a run's present state. Runs before 0.3.0 have only `recipe`."""
-
-    digest: str | None = None
-    scored_step: int | None = None  #: of the checkpoint that `embed` would use
-    settings: dict[str, JsonValue] = {}
-    validation: ValidationScores | None = None
-    recipe: dict[str, JsonValue] = {}
-
-    @field_validator("validation", mode="before")
-    @classmethod
-    def _without_subjects(cls, given: object) -> object:
-        """Release 0.2.0 listed the validation subjects under this name."""
-        return None if isinstance(given, list) else given
-
-
 def holds_results(folder: Path) -> bool:
     """Whether this is a run, or a folder of scores or embeddings."""
     return any((folder / name).is_file() for name in (RUN_JSON, SCORES, EMBEDDINGS))
 
 
-def read_summary(folder: Path) -> RunSummary | None:
+def read_run(folder: Path) -> Run | None:
     """None if the folder is not a run."""
     if not (path := folder / RUN_JSON).is_file():
         return None
     try:
-        summary = RunSummary.model_validate_json(path.read_bytes())
-    except ValidationError as error:
+        fields = json.loads(path.read_bytes())
+        return from_run_json(fields) if "recipe" in fields else None  # other tools use the name too
+    except (ValueError, TypeError, KeyError):
         raise DataError(
-            f"{path} is damaged: {error.errors()[0]['msg']}. Repeat the command that trained the "
-            "run, which writes it again."
+            f"{path} is damaged, or was written by a later release. Repeat the command that "
+            "trained the run, which writes it again."
         ) from None
-    return summary if summary.digest or summary.recipe else None  # other tools use the name too
 
 
 def run_of(path: Path, provenance: Provenance | None) -> Path | None:
     """The run that made the results at `path`: the folder that holds them, or the one they name."""
-    if read_summary(path):
+    if read_run(path):
         return path
     named = Path(provenance.run) if provenance and provenance.run else None
-    around = read_summary(path.parent)
+    around = read_run(path.parent)
     has_its_digest = around and provenance and around.digest and around.digest == provenance.digest
     if around and (has_its_digest or path.name in (EMBEDDINGS, SCORES, PROBES)):
         return path.parent
-    return named if named and read_summary(named) else None
+    return named if named and read_run(named) else None
 
 
 def stale_reason(folder: Path, provenance: Provenance | None) -> str | None:
@@ -93,7 +70,7 @@ def stale_reason(folder: Path, provenance: Provenance | None) -> str | None:
 
     None if they are, or if the folder is not a run.
     """
-    if (run := read_summary(folder)) is None:
+    if (run := read_run(folder)) is None:
         return None
     if not run.digest:  # an earlier release trained it, and could only have made it longer
         steps = provenance and provenance.recipe.get("steps")
@@ -103,7 +80,7 @@ def stale_reason(folder: Path, provenance: Provenance | None) -> str | None:
         return "do not say which checkpoint they come from"
     if run.scored_step is not None and provenance.step != run.scored_step:
         return f"are of step {provenance.step:,}, and the run is now at step {run.scored_step:,}"
-    if provenance.digest not in (None, run.digest):
+    if provenance.digest != run.digest and (provenance.digest or run.code_changes):
         return "were made with other code, settings or data than the run has now"
     return None
 

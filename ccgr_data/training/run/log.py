@@ -17,9 +17,9 @@ from ccgr_data._runtime.progress import stderr
 from ccgr_data._runtime.ranks import gather
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation.report.files import LOG
+from ccgr_data.evaluation.run.record import Run
 from ccgr_data.loading import Batch
 from ccgr_data.training.run.folder import saving, write_file
-from ccgr_data.training.run.record import Run
 
 #: `callback(step, values, model)`. It may return a dict of more numbers to log.
 Callback = Callable[[int, dict[str, float], nn.Module], object]
@@ -28,7 +28,7 @@ Moment = float | torch.cuda.Event
 
 # The log's own fields. A user's value with one of these names is logged as `user_<name>`.
 _RESERVED = (
-    "step", "rate", "sequences_per_second", "data_wait", "synthetic", "digest",
+    "step", "rate", "sequences_per_second", "data_wait", "peak_memory", "synthetic", "digest",
     "validation_rank1", "validation_map", "validation_seconds",
 )  # fmt: skip
 
@@ -41,7 +41,9 @@ class Meter:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._on_gpu, self._sequences = device.type == "cuda", 0
+        self._device, self._on_gpu, self._sequences = device, device.type == "cuda", 0
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats(device)
         self._waits: list[tuple[Moment, Moment]] = []
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -62,18 +64,17 @@ class Meter:
         seconds = _seconds(self._waits[0][0], self._now())
         waited = sum(_seconds(*wait) for wait in self._waits)
         means = {name: torch.stack(values).mean().item() for name, values in self._losses.items()}
-        own = (means, self._sequences, seconds, waited / seconds)
-        losses, sequences, times, waits = zip(*gather(own), strict=True)
+        peak = torch.cuda.max_memory_allocated(self._device) / 2**30 if self._on_gpu else 0.0
+        by_rank = gather((means, self._sequences, seconds, waited / seconds, peak))
+        losses, sequences, times, waits, peaks = zip(*by_rank, strict=True)
         self._waits, self._losses, self._sequences = [], defaultdict(list), 0
 
         by_name = {
             name: [rank[name] for rank in losses if name in rank] for one in losses for name in one
         }
         reading = {name: sum(values) / len(values) for name, values in by_name.items()}
-        return reading | {
-            "sequences_per_second": sum(sequences) / max(times),
-            "data_wait": max(waits),
-        }
+        reading |= {"sequences_per_second": sum(sequences) / max(times), "data_wait": max(waits)}
+        return reading | ({"peak_memory": max(peaks)} if self._on_gpu else {})
 
     def _now(self) -> Moment:
         if not self._on_gpu:
@@ -125,6 +126,8 @@ class Log:
             "step {step:,}: loss {loss:.4f}, {sequences_per_second:,.0f} sequences/s, "
             "{data_wait:.1%} waiting for data"
         )
+        if "peak_memory" in values:
+            line += ", {peak_memory:.1f} GiB"
         if "validation_map" in values:
             line += "; validation rank-1 {validation_rank1:.2f}%, mAP {validation_map:.2f}%"
         stderr.print(line.format_map(values | {"step": step}))

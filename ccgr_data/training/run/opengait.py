@@ -6,6 +6,7 @@ def opengait_arguments(weights): ...       # optional, static: arguments that th
 def used_opengait_weights(self, weights): ...  # optional: the file without its unused keys
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from ccgr_data.errors import UsageError
 from ccgr_data.training.models.declaration import method_of
-from ccgr_data.training.models.registry import BUILT_IN, Model, model_class, name_of
+from ccgr_data.training.models.registry import BUILT_IN, model_class, name_of
 from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.weights import Weights, build_model, check_fit
 
@@ -26,9 +27,13 @@ def is_opengait(contents: object) -> bool:
     return isinstance(contents, dict) and "iteration" in contents and "model" in contents
 
 
-def their_order(subjects: Sequence[int]) -> Tensor:
-    """Our label for each column of OpenGait's classifier, which sorts as text: 1, 10, 2, ..."""
-    return torch.tensor(sorted(range(len(subjects)), key=lambda label: str(subjects[label])))
+def their_order(subjects: Sequence[str]) -> Tensor:
+    """Our label for each column of OpenGait's classifier, which sorts folders' names as text.
+
+    CCGR's have no leading zeros: 1, 10, 2, ...
+    """
+    folders = [re.sub("^ccgr:0*", "ccgr:", subject) for subject in subjects]
+    return torch.tensor(sorted(range(len(folders)), key=folders.__getitem__))
 
 
 def their_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -40,13 +45,13 @@ def their_weights(model: nn.Module) -> dict[str, Tensor]:
     return views()
 
 
-def import_model(
-    weights: Weights, path: Path, given: Model | None, model_args: Mapping[str, Any] | None = None
-) -> tuple[Recipe, int, nn.Module]:
-    """A recipe that builds the model, its number of classes, and the model with these weights."""
-    network = model_class(given) if given else _recognise(weights, path)
+def import_weights(
+    weights: Weights, path: Path, network: type[nn.Module] | None, model_args: Mapping[str, Any]
+) -> tuple[Recipe, dict[str, Any]]:
+    """A recipe that builds the model, and its number of "classes" and its weights in our form."""
+    network = network or _recognise(weights, path)
     implied: Mapping[str, Any] = getattr(network, "opengait_arguments", lambda _: {})(weights)
-    arguments = {**(model_args or {}), **implied}
+    arguments = {**model_args, **implied}
     # The file gives no sizes. Its first per-part matrix has the embedding's, and a second has the
     # number of classes.
     usual = their_weights(build_model(Recipe.paper(network, model_args=arguments), 2))
@@ -62,7 +67,7 @@ def import_model(
     check_fit(weights, views, path, f"OpenGait's form of {recipe.model}")
     for key, view in views.items():
         view.copy_(weights[key])
-    return recipe, classes, model
+    return recipe, {"classes": classes, "model": model.state_dict()}
 
 
 def _recognise(weights: Weights, path: Path) -> type[nn.Module]:
