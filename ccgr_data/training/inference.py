@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ccgr_data import collate, transforms
-from ccgr_data.catalog.names import choose
+from ccgr_data._runtime.names import choose
+from ccgr_data._runtime.progress import stderr
 from ccgr_data.errors import UsageError
+from ccgr_data.evaluation.run.record import Run
 from ccgr_data.loading import Sample
 from ccgr_data.training.inputs import (
     ByModality,
@@ -21,10 +23,9 @@ from ccgr_data.training.inputs import (
     Modalities,
     check_accepted,
     other_tensors,
-    prepared,
+    preprocess,
 )
 from ccgr_data.training.models.declaration import declaration_of, method_of
-from ccgr_data.training.run.record import Run
 from ccgr_data.training.seeding import seeded
 from ccgr_data.training.settings import PRECISIONS
 
@@ -37,6 +38,8 @@ _WINDOW_BYTES, _WINDOW_SEQUENCES = 2**28, 2048
 _FRAMES = {"cpu": 256, "cuda": 2048}
 # cuDNN plans anew for each shape, so a GPU pads to multiples of this.
 _LENGTH_ROUNDING = {"cpu": 1, "cuda": 8}
+# A folded model is tried on this many sequences. Each may be off by this share of its length.
+_TRIAL_SEQUENCES, _FLOAT16_TOLERANCE = 8, 2e-3
 
 
 class NotFiniteError(UsageError):
@@ -73,11 +76,10 @@ def embed_samples(
     declared = declaration_of(model)
     check_accepted(model, modalities)
     with _evaluating(model, device):
-        if declared.fold_norms and precision != "float32":
-            model = deepcopy(model)
-            model.fold_norms()  # type: ignore[operator]
         embedder, pending = _Embedder(model, modalities, device, PRECISIONS[precision]), None
         for window in _windows(samples, modalities, declared.longest):
+            if pending is None and declared.fold_norms and precision != "float32":
+                embedder = embedder.folded(window[:: -(-len(window) // _TRIAL_SEQUENCES)])
             started = embedder.start(window)  # the GPU works on this window meanwhile
             if pending:
                 yield embedder.finish(pending)
@@ -136,10 +138,30 @@ class _Embedder:
     def __init__(
         self, model: nn.Module, modalities: Modalities, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._modalities, self._device, self._dtype = modalities, device, dtype
+        self._model, self._modalities, self._device, self._dtype = model, modalities, device, dtype
         self._declared, self._shape = declaration_of(model), torch.Size()
-        own = method_of(model, "test_embeddings")
-        self._forward = Forward(model, own) if own else Forward(model, model.forward, model)
+        method = method_of(model, "test_embeddings")
+        self._forward = Forward(model, method) if method else Forward(model, model.forward, model)
+
+    def folded(self, trial: Sequence[_Sequence]) -> "_Embedder":
+        """With a copy whose BatchNorm is folded in, or in float32 if float16 is too coarse."""
+        copy = deepcopy(self._model)
+        copy.fold_norms()  # type: ignore[operator]
+        fast = _Embedder(copy, self._modalities, self._device, self._dtype)
+        if self._dtype != torch.float16:  # bfloat16 is coarser still, and only ever asked for
+            return fast
+        exact = _Embedder(self._model, self._modalities, self._device, torch.float32)
+        expected, found = (
+            one.finish(one.start(trial))[1].reshape(len(trial), -1) for one in (exact, fast)
+        )
+        errors, lengths = np.linalg.norm([found - expected, expected], axis=2)
+        if (errors <= _FLOAT16_TOLERANCE * lengths).all():
+            return fast
+        stderr.print(
+            f"In float16 this model's embeddings are off by over {_FLOAT16_TOLERANCE} of their "
+            "length, so it is embedded in float32."
+        )
+        return exact
 
     def start(self, window: Sequence[_Sequence]) -> _Started:
         groups = list(self._groups(window))
@@ -168,7 +190,7 @@ class _Embedder:
     @torch.no_grad()
     def _embed(self, group: Sequence[_Sequence], dtype: torch.dtype) -> Tensor:
         clips, lengths = self._padded(group)
-        clips, batch = prepared(clips, self._modalities, self._declared), {}
+        clips, batch = preprocess(clips, self._modalities, self._declared), {}
         if self._forward.takes_batch:
             batch = other_tensors(collate([one.fields for one in group]), {}, self._device)
         rows = self._forward(clips, lengths, batch, dtype).embeddings.float()

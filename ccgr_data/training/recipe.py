@@ -17,14 +17,14 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 from torch import nn
 
-from ccgr_data._runtime.user_code import describe
-from ccgr_data.catalog.names import Record, choose
-from ccgr_data.catalog.selection import as_list
+from ccgr_data._runtime.names import Record, choose
+from ccgr_data._runtime.user_source import files_to_keep
 from ccgr_data.datasets import DATASETS, DatasetInfo, dataset_named
 from ccgr_data.datasets.ccgr import CCGR, CCGR_MINI
 from ccgr_data.datasets.info import RecipeValues
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities import MODALITIES, RGBFit, modalities_named
+from ccgr_data.selection import as_list
 from ccgr_data.training.augment import Augmentation
 from ccgr_data.training.models.declaration import declaration_of
 from ccgr_data.training.models.registry import BUILT_IN, DEFAULT_MODEL, Model, model_class, name_of
@@ -142,7 +142,7 @@ class Recipe(Record):
         if dataset is not None and mini is not None:
             raise UsageError(f"mini names a dataset too. Give only one; got {dataset!r} as well.")
         network = model_class(model)
-        describe(network)  # reads its files now, in case they are edited before the run starts
+        files_to_keep(network)  # reads them now, in case they are edited before the run starts
         followed = model_class(choose("model for like", like, BUILT_IN)) if like else network
         declared = declaration_of(network).recipe
         # These belong to the network, so they are never taken from `like`.

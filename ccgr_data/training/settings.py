@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ccgr_data._runtime.extras import require
-from ccgr_data.catalog.names import choose
+from ccgr_data._runtime.names import choose
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import Sample
 

@@ -131,6 +131,26 @@ def test_only_a_model_that_declares_it_is_folded_and_never_in_place(run, walkers
     assert list(model.modules()) == layers
 
 
+class Coarse(Mean):
+    """Its embedding is a small difference of large numbers, which float16 loses."""
+
+    declaration = Declaration(fold_norms=True)
+
+    def fold_norms(self):
+        pass
+
+    def forward(self, clips, lengths):
+        return (super().forward(clips, lengths) + 1000) - 1000
+
+
+def test_a_folded_model_that_float16_does_not_suit_embeds_in_float32(walkers, tmp_path, capsys):
+    model, ds = Coarse(), CCGR(walkers, split="test")
+    embed_model(model, ds, tmp_path / "a.npz", precision="float16")
+    assert "so it is embedded in float32" in " ".join(capsys.readouterr().err.split())
+    exact = alone(model, ds).numpy()
+    assert load_embeddings(tmp_path / "a.npz").embeddings == pytest.approx(exact, abs=2e-4)
+
+
 class Flipping(Mean):
     declaration = Declaration(metric="cosine")
 
