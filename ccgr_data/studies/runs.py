@@ -63,32 +63,46 @@ class ComparedRun:
                 )
                 settings |= {name: value} if nested is None else nested
         for dataset, result in self.results.items():
-            prefix = "" if dataset == CCGR else f"{dataset}."
+            prefix = "" if dataset.startswith(CCGR) else f"{dataset}."
             settings[f"{prefix}metric"] = result.report.metric
             settings[f"{prefix}flatten"] = result.report.flatten
         return settings
 
     def is_seed_of(self, other: "ComparedRun") -> bool:
-        """Whether the two differ in their seed, and in nothing else that they record."""
-        ours, theirs = self.provenance, other.provenance
+        """Whether the two differ in their seed alone, and their code computes the same."""
         seeds = {run.settings.get("seed") for run in (self, other)} - {None}
-        if not (ours and theirs and len(seeds) == 2):
-            return False
-        same_code = not differences(ours.fingerprint, theirs.fingerprint)
-        return same_code and self._experiment(ours) == other._experiment(theirs)
+        is_alike = len(seeds) == 2 and self._experiment() == other._experiment()
+        return is_alike and not self._computes_otherwise(other)
 
-    def _experiment(self, origin: Provenance) -> object:
+    def _experiment(self) -> object:
+        """All that it records, but for its seed and its fingerprint."""
+        if (origin := self.provenance) is None:
+            return None
         is_validated = self.validation or self.settings.get("validate")  # each has its best step
         data = (origin.trained_on, origin.training_data, origin.test_transform)
         return self.settings | {"seed": None}, None if is_validated else origin.step, data
 
+    def _computes_otherwise(self, other: "ComparedRun") -> bool:
+        ours, theirs = self.provenance, other.provenance
+        return bool(ours and theirs and differences(ours.fingerprint, theirs.fingerprint))
+
+    def note_hidden_difference(self, others: Sequence["ComparedRun"]) -> None:
+        """The table of settings cannot show why two such runs get a row each."""
+        for other in others:
+            if self._experiment() == other._experiment() and self._computes_otherwise(other):
+                self.notes.append(
+                    f"{self.name} has the settings of {other.name}, but its code gives other "
+                    "results for the same input and seed."
+                )
+                return
+
     def has_checkpoint_of(self, other: "ComparedRun") -> bool:
-        own, theirs = self.provenance, other.provenance
-        if not (own and theirs and own.step == theirs.step):
+        ours, theirs = self.provenance, other.provenance
+        if not (ours and theirs and ours.step == theirs.step):
             return False
-        return (
-            own.digest == theirs.digest if own.digest else bool(own.run) and own.run == theirs.run
-        )
+        if ours.digest:
+            return ours.digest == theirs.digest
+        return bool(ours.run) and ours.run == theirs.run
 
 
 def read_runs(folders: Sequence[Path], names: Sequence[str]) -> list[ComparedRun]:
@@ -102,6 +116,7 @@ def read_runs(folders: Sequence[Path], names: Sequence[str]) -> list[ComparedRun
                 run.validation = run.validation or new.validation
                 break
         else:
+            new.note_hidden_difference(runs)
             runs.append(new)
     return runs
 
@@ -142,9 +157,7 @@ def _read_run(folder: Path, name: str) -> ComparedRun:
 
 
 def _saved_results(run: Path) -> Iterator[Result]:
-    """The run's own report, then those on other datasets in the folders directly inside it."""
-    if (run / files.SCORES).is_file():
-        yield Result.read(run)
-    inner = [Result.read(path.parent) for path in sorted(run.glob(f"*/{files.SCORES}"))]
-    inner.sort(key=lambda result: result.folder.name != result.dataset)
-    yield from (result for result in inner if result.dataset != CCGR)
+    """The run's own report, then every other in its folder, with the usual place of each first."""
+    folders = sorted(path.parent for path in run.rglob(files.SCORES))
+    results = [Result.read(one) for one in folders if one == run or not files.read_run(one)]
+    yield from sorted(results, key=lambda one: (one.folder != run, one.folder.name != one.dataset))

@@ -123,10 +123,11 @@ class UserCode:
     def _against_saved_embeddings(self, folder: Path) -> Changes:
         """A run of an earlier release has no fingerprint, but its embeddings serve as one."""
         network = _unless_built_in(self.recipe.network())
-        if not (network and (folder / SCORES).exists()):
+        if not ((network or self.settings.test_transform) and (folder / SCORES).exists()):
             return {}
+        role = "model" if network else "test_transform"
         if not (folder / EMBEDDINGS).exists():
-            return {"model": f"the model cannot be checked, since the run has no {EMBEDDINGS}"}
+            return {role: f"the {role} cannot be checked, since the run has no {EMBEDDINGS}"}
         saved, scored = load_embeddings(folder / EMBEDDINGS), load_checkpoint(folder, network)
         if saved.provenance and saved.provenance.step != scored.step:
             return {}
@@ -138,7 +139,7 @@ class UserCode:
         now = np.concatenate([block for _, block in blocks])
         then = Measurement.of(saved.embeddings[rows], _OTHER_PRECISION)
         is_same = then.agrees_with(Measurement.of(now))
-        return {} if is_same else {"model": f"the model no longer gives the run's {EMBEDDINGS}"}
+        return {} if is_same else {role: f"the {role} no longer gives the run's {EMBEDDINGS}"}
 
 
 def with_fingerprint(checkpoint: Checkpoint) -> dict[str, Any]:
