@@ -28,10 +28,10 @@ import torch
 from benchmarks.harness import judge
 from ccgr_data import catalog
 from ccgr_data.evaluation import PROTOCOLS, evaluate, load_embeddings, save_embeddings
-from ccgr_data.evaluation.cross_view import COLUMNS, Grid, grid_averages
-from ccgr_data.evaluation.report.metrics import RANKS, headline_fields
-from ccgr_data.evaluation.report.probes import probe_table
-from ccgr_data.evaluation.test_set import sequence_codes
+from ccgr_data.evaluation.cells import Cells
+from ccgr_data.evaluation.report.scores import RANKS, Results
+from ccgr_data.evaluation.scoring import tabulate
+from ccgr_data.evaluation.test_set import TestSet
 
 SUBJECTS = [subject.id for subject in catalog.SUBJECTS if subject.split == "test"]
 SHAPE = (256, 16)
@@ -162,13 +162,13 @@ def run(
 
 def seconds_of_reporting(cells: list[Cell]) -> float:
     """From hits to each probe's result, the figures and their intervals. Any hits take as long."""
-    codes = np.sort(sequence_codes(keys_of(cells)))
-    chosen = np.ones(len(codes), bool)
-    grid = Grid(codes, chosen, 1, easy=False)
-    hits = np.ones((len(cells), COLUMNS, len(RANKS), grid.members.shape[1]), np.uint8)
+    test_set = TestSet(keys_of(cells))
+    grid = Cells(test_set, values=1)
+    shape = len(cells), grid.columns.max() + 1, len(RANKS), grid.members.shape[1]
+    hits = np.ones(shape, np.uint8)
     start = time.perf_counter()
-    columns, _ = grid_averages(grid.by_sequence(hits), codes, chosen, easy=False)
-    headline_fields(probe_table(codes, {}, columns))
+    columns, breakdowns = grid.averages(hits)
+    tabulate(test_set, Results("float32", [columns], breakdowns))
     return time.perf_counter() - start
 
 

@@ -1,11 +1,16 @@
 """`ccgr evaluate`."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ccgr_data.cli.options import DeviceOption, JsonOption, print_json, with_filters
+from ccgr_data.errors import UsageError
+
+if TYPE_CHECKING:
+    from ccgr_data.evaluation import Embeddings
 
 
 @with_filters
@@ -16,8 +21,9 @@ def command(
     protocol: Annotated[
         str | None,
         typer.Option(
-            help="CCGR's easy, hard or retrieval (default: retrieval with a gallery, else hard). "
-            "For other datasets: casia-b, sustech1k, ccpg, gait3d, or a JSON file of your own."
+            help="CCGR's easy, hard or retrieval; casia-b, ccpg, sustech1k, gait3d, ou-mvlp or "
+            "grew; or a JSON file of your own. Default: the file's or, for CCGR, retrieval with a "
+            "gallery and else hard."
         ),
     ] = None,
     partition: Annotated[
@@ -63,10 +69,14 @@ def command(
         Path | None,
         typer.Option(
             help="A folder for JSON, CSV, each probe's result and plots. "
-            "Default: none for CCGR, and RUN/PROTOCOL for a run's embeddings of another dataset."
+            "Default: RUN/DATASET for a run's embeddings of another dataset, and else none."
         ),
     ] = None,
     pictures: Annotated[str, typer.Option(help="The format of the plots: png or pdf.")] = "png",
+    submission: Annotated[
+        Path | None,
+        typer.Option(help="Do not score: write GREW's CSV file for its organisers' server here."),
+    ] = None,
     json: JsonOption = False,
     *,
     filters: dict[str, Any],
@@ -77,9 +87,9 @@ def command(
     """
     from ccgr_data._runtime.figures import PICTURE_FORMATS
     from ccgr_data._runtime.files import user_path
+    from ccgr_data._runtime.names import choose
     from ccgr_data._runtime.progress import stderr
     from ccgr_data._runtime.ranks import current_rank
-    from ccgr_data.catalog.names import choose
     from ccgr_data.evaluation import DatasetReport, load_embeddings
     from ccgr_data.evaluation.report.files import run_of, stale_reason
     from ccgr_data.roots import open_store
@@ -87,7 +97,16 @@ def command(
     choose("picture format", pictures, PICTURE_FORMATS)
     if out:
         user_path(out).mkdir(parents=True, exist_ok=True)  # fail now, not after hours of scoring
-    report = load_embeddings(embeddings).evaluate(
+    stored = load_embeddings(embeddings)
+    if submission:
+        if filters or protocol not in (None, "grew") or any((partition, one_probe, out, json)):
+            raise UsageError("--submission takes only --metric, --flatten and --device.")
+        given: dict[str, Any] = {"metric": metric, "flatten": flatten}
+        _submit(
+            replace(stored, **{k: v for k, v in given.items() if v is not None}), submission, device
+        )
+        return
+    report = stored.evaluate(
         protocol,
         partition=partition,
         one_probe=one_probe,
@@ -102,17 +121,33 @@ def command(
     )
     if current_rank().rank != 0:
         return
-    if protocol is None:
+    if protocol is None and not isinstance(report, DatasetReport):
         why = "there is a gallery" if report.protocol == "retrieval" else "the grid is dense"
         stderr.print(f"Chose the {report.protocol} protocol, because {why}.")
     if json:
         print_json(report.to_dict())
     else:
         report.show()
-    if not out and isinstance(report, DatasetReport):
-        run = run_of(user_path(embeddings), report.provenance)
-        if run and not stale_reason(run, report.provenance):
-            out = run / report.protocol  # where `ccgr compare RUN` looks
+    origin = report.provenance
+    is_foreign = origin and origin.training_dataset not in (None, report.benchmark)
+    is_unnamed = isinstance(report, DatasetReport) and not (origin and origin.training_dataset)
+    if not (out or report.filters) and (is_foreign or is_unnamed):
+        run = run_of(user_path(embeddings), origin)
+        if run and not stale_reason(run, origin):
+            out = run / report.folder_name  # where `ccgr compare RUN` looks
     if out:
         names = [path.name for path in report.save(out, pictures)]
         stderr.print(f"Wrote {', '.join(names)} to {out}.")
+
+
+def _submit(stored: "Embeddings", path: Path, device: str | None) -> None:
+    from ccgr_data._runtime.progress import stderr
+    from ccgr_data._runtime.ranks import current_rank
+    from ccgr_data._runtime.tables import show
+    from ccgr_data.datasets.grew import GREW
+    from ccgr_data.evaluation import write_submission
+    from ccgr_data.evaluation.report.tables import published_table
+
+    if current_rank().rank == 0:
+        stderr.print(f"Wrote GREW's submission to {write_submission(stored, path, device)}.")
+        show(published_table(GREW.published, {}))

@@ -1,15 +1,12 @@
 """`ccgr show`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from ccgr_data.cli.options import with_filters
 from ccgr_data.errors import UsageError
-
-if TYPE_CHECKING:
-    from ccgr_data.catalog.selection import Selection
 
 
 @with_filters
@@ -71,17 +68,23 @@ def command(
     from ccgr_data.viewing import canvas
     from ccgr_data.viewing.sheet import draw_sheet
 
-    selection, modalities = Selection(**filters), modalities_named(modality)
+    modalities = modalities_named(modality)
     animated = canvas.format_of(out) == "GIF"
     if source and _is_run(source):
         frames = frames or (50 if animated else 4)
-        _show_run(source, root, selection, list(modalities), out, limit or 12, frames, size)
+        _show_run(source, root, filters, list(modalities), out, limit or 12, frames, size)
         return
     if source and root:
         raise UsageError(f"--root names a run's store, but {source} holds no scores or embeddings.")
     store = open_store(source or root)
     sheet = draw_sheet(
-        store, selection, modalities, animated=animated, limit=limit or 36, frames=frames, size=size
+        store,
+        Selection(**filters),
+        modalities,
+        animated=animated,
+        limit=limit or 36,
+        frames=frames,
+        size=size,
     )
     canvas.save(out, sheet.pages)
     origin = " synthetic" if store.synthetic else ""
@@ -102,7 +105,7 @@ def _is_run(source: str) -> bool:
 def _show_run(
     run: str,
     root: str | None,
-    selection: "Selection",
+    filters: dict[str, Any],
     modalities: list[str],
     out: Path,
     limit: int,
@@ -111,13 +114,14 @@ def _show_run(
 ) -> None:
     from ccgr_data._runtime.files import user_path
     from ccgr_data._runtime.progress import stderr
-    from ccgr_data.evaluation.report.failures import load_ccgr_report, worst_probes
+    from ccgr_data.evaluation import load_report
+    from ccgr_data.evaluation.report.failures import worst_probes
     from ccgr_data.roots import open_store, recorded_root
     from ccgr_data.viewing import canvas
     from ccgr_data.viewing.failures import draw_failures
     from ccgr_data.viewing.sheet import drawable
 
-    report = load_ccgr_report(run)
+    report = load_report(run)
     origin = report.provenance
     store = open_store(recorded_root(origin.root if origin else None, root))
     if store.synthetic != report.synthetic:
@@ -125,7 +129,7 @@ def _show_run(
             f"Of {run} and {store.location}, only one is synthetic, so their keys name different "
             "people. Name the store that was embedded with --root."
         )
-    failures = worst_probes(report, user_path(run), selection, limit)
+    failures = worst_probes(report, user_path(run), filters, limit)
     if not failures:
         stderr.print(f"None of these probes fails, so {out} is not written.")
         return
@@ -135,7 +139,7 @@ def _show_run(
         modalities = drawable(store, modalities or seen)
     else:
         modalities = drawable(store, store.modalities)[:1]
-    title = "; ".join(filter(None, [f"The worst probes, {report.protocol} protocol", report.leak]))
+    title = "; ".join(filter(None, [f"The worst probes: {report.heading}", report.leak]))
     animated = canvas.format_of(out) == "GIF"
     canvas.save(
         out,

@@ -35,7 +35,7 @@ def command(
     53 covariates. baselines trains each model on each of its modalities, for Tables 2 and 3.
     """
     from ccgr_data import studies
-    from ccgr_data.catalog.names import choose
+    from ccgr_data._runtime.names import choose
     from ccgr_data.errors import UsageError
     from ccgr_data.training import Recipe
 

@@ -3,7 +3,7 @@
 import re
 
 from ccgr_data._runtime.files import AnyPath
-from ccgr_data.catalog.names import choose
+from ccgr_data._runtime.names import choose
 from ccgr_data.datasets.casia_b import CASIA_B, CASIA_B_STAR
 from ccgr_data.datasets.ccgr import CCGR, CCGR_MINI
 from ccgr_data.datasets.ccpg import CCPG

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ccgr_data.datasets.partition import Partition
 from ccgr_data.datasets.protocol import Protocol
+from ccgr_data.datasets.published import Published
 
 #: Fields of a `Recipe`.
 RecipeValues = Mapping[str, object]
@@ -31,6 +32,7 @@ class DatasetInfo:
     #: False if models train on its masks as they are published. None: raw masks are aligned.
     align: bool | None = None
     protocol: Protocol | None = field(default=None, repr=False)
+    published: tuple[Published, ...] = field(default=(), repr=False)
     #: The batch and the schedule for any model, and the further values for particular ones.
     schedule: RecipeValues = field(default_factory=dict, repr=False)
     recipes: Mapping[str, RecipeValues] = field(default_factory=dict, repr=False)

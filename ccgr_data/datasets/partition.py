@@ -4,7 +4,7 @@ import json
 from unicodedata import normalize
 
 from ccgr_data._runtime.files import AnyPath, user_path
-from ccgr_data.catalog.names import Record
+from ccgr_data._runtime.names import Record
 from ccgr_data.errors import DataError, UsageError
 
 _MAX_BYTES = 2**26

@@ -1,14 +1,15 @@
-"""The protocols of other datasets, as data."""
+"""How a dataset is scored, as data."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ccgr_data._runtime.files import AnyPath, user_path
-from ccgr_data.catalog.names import Record
+from ccgr_data._runtime.names import Record
 from ccgr_data.errors import UsageError
 
 CCGR_PROTOCOLS = ("easy", "hard", "retrieval")
@@ -16,6 +17,11 @@ CCGR_PROTOCOLS = ("easy", "hard", "retrieval")
 #: Names of conditions, in which `*`, `?` and `[...]` work as in a shell. One may stand alone.
 Patterns = Annotated[
     tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+]
+#: A lone probe set needs no name.
+ProbeSets = Annotated[
+    dict[str, Patterns],
+    BeforeValidator(lambda given: given if isinstance(given, Mapping) else {"": given}),
 ]
 
 
@@ -25,12 +31,12 @@ class Protocol(Record):
     Protocol(name="lab", gallery="nm-01", probes={"NM": "nm-02", "BG": ["bg-*"]})
     """
 
-    name: str = Field(pattern=r"^\w[\w.+-]*$", description="Also names the report's folder.")
+    name: str = Field(description="Also names the report's folder.")
     gallery: Patterns | dict[str, Patterns] = Field(
         default="*", validate_default=True, description="One for all probe sets, or one for each."
     )
-    probes: dict[str, Patterns] = Field(
-        default={}, description="Each probe set by name. By default, the partition's PROBE_SET."
+    probes: ProbeSets = Field(
+        default={}, description="Each probe set by name. By default, the partition's lists."
     )
     ignore: Patterns = Field(default=(), description="Conditions that are not scored.")
     scoring: Literal["cross-view", "retrieval"] = "cross-view"
@@ -44,6 +50,13 @@ class Protocol(Record):
         default=None, repr=False, description="The whole test set: a count, or the names."
     )
     views: int | None = Field(default=None, description="How many the whole test set has.")
+    sequences: int | None = Field(default=None, description="How many the whole test set has.")
+    unmatched: Literal["refuse", "leave out"] = Field(
+        default="refuse", description="What becomes of a condition that fits no pattern."
+    )
+    caveat: str | None = Field(
+        default=None, description="Why its scores cannot be compared with published ones."
+    )
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -51,7 +64,13 @@ class Protocol(Record):
         except ValidationError as error:
             first = error.errors()[0]
             raise UsageError(f"The protocol's `{first['loc'][0]}`: {first['msg']}.") from None
-        if self.name.lower() in CCGR_PROTOCOLS:
+        if not re.fullmatch(r"\w[\w.+-]{0,99}", self.name):
+            raise UsageError(
+                "A protocol's `name` also names a folder, so it has up to 100 letters, digits and "
+                f"_ . + -, and starts with a letter or a digit; got {self.name!r}. In a JSON file, "
+                'add a line such as "name": "my-lab", or else the name is that of the file.'
+            )
+        if self.name.lower() in CCGR_PROTOCOLS and type(self) is Protocol:
             raise UsageError(f"{self.name} is one of CCGR's protocols. Choose another name.")
         if isinstance(self.gallery, dict) and self.gallery.keys() != (self.probes.keys() or {""}):
             raise UsageError(
@@ -60,7 +79,9 @@ class Protocol(Record):
             )
         if self.reid and self.scoring == "retrieval":
             raise UsageError("`reid` adds to cross-view scoring. Leave it out for retrieval.")
-        if not all(name and name == name.strip() for name in self.probes):
+        if [*self.probes] != [""] and not all(
+            name and name == name.strip() for name in self.probes
+        ):
             raise UsageError(f"Probe sets need names, with no outer spaces; got {[*self.probes]}.")
 
     def gallery_of(self, probe_set: str) -> tuple[str, ...]:

@@ -16,21 +16,23 @@ if TYPE_CHECKING:
         score_run,
         write_embeddings,
     )
+    from ccgr_data.evaluation.protocols import scoring_options
     from ccgr_data.evaluation.provenance import Provenance
-    from ccgr_data.evaluation.report.metrics import Group, RetrievalScores
     from ccgr_data.evaluation.report.report import (
         DatasetReport,
         GridReport,
         Report,
         RetrievalReport,
+        RetrievalScores,
         load_report,
     )
+    from ccgr_data.evaluation.report.scores import Group
     from ccgr_data.evaluation.scoring import (
         check_scorable,
         evaluate,
         retrieval_scores,
-        scoring_options,
     )
+    from ccgr_data.evaluation.submission import write_submission
 
 __all__ = [
     "PROTOCOLS",
@@ -52,10 +54,18 @@ __all__ = [
     "score_run",
     "scoring_options",
     "write_embeddings",
+    "write_submission",
 ]
 
 # Modules that need no torch come first. One named `evaluate` would hide the function.
-_MODULES = ("..datasets", ".provenance", ".report.report", ".scoring", ".embeddings_file")
+_MODULES = (
+    "..datasets",
+    ".protocols",
+    ".report.report",
+    ".scoring",
+    ".embeddings_file",
+    ".submission",
+)
 
 
 def __dir__() -> list[str]:

@@ -20,7 +20,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ccgr_data._runtime.cores import cores
-from ccgr_data._runtime.devices import Device, compute_device, existing_device, upload
+from ccgr_data._runtime.devices import Device, compute_device, existing_device, upload, without_tf32
+from ccgr_data._runtime.names import choose
 from ccgr_data.errors import DataError
 from ccgr_data.evaluation.report.intervals import Floats
 from ccgr_data.evaluation.test_set import Indices
@@ -49,7 +50,7 @@ def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     return upload(torch.as_tensor(values), device)
 
 
-def as_array(embeddings: ArrayLike | Tensor) -> NDArray[Any] | Tensor:
+def as_array(embeddings: ArrayLike | Tensor, keys: int | None = None) -> NDArray[Any] | Tensor:
     """Check the type and shape of a user's embeddings, without copying them."""
     try:
         array = embeddings.detach() if isinstance(embeddings, Tensor) else np.asarray(embeddings)
@@ -64,6 +65,11 @@ def as_array(embeddings: ArrayLike | Tensor) -> NDArray[Any] | Tensor:
         )
     if math.prod(shape[1:]) > MAX_VALUES:
         raise DataError(f"An embedding has at most {MAX_VALUES:,} values; got {shape[1:]}.")
+    if keys not in (None, len(array)):
+        raise DataError(
+            "Each embedding needs one key, but the lengths differ: "
+            f"got {len(array):,} embeddings and {keys:,} keys."
+        )
     return array.cpu() if isinstance(array, Tensor) and not array.is_cuda else array
 
 
@@ -77,7 +83,7 @@ def device_for(embeddings: NDArray[Any] | Tensor, given: Device) -> torch.device
 
 
 class Points:
-    """The embeddings of `rows`, numbered from 0 in that order. `name_of` names one in an error.
+    """The embeddings of `rows`, numbered from 0 in that order. `name_of` names a row in errors.
 
     Points are moved and scaled so that a typical one lies about 1 from the origin, where products
     lose the least precision. Medians decide what is typical, so an outlier affects no other point.
@@ -88,13 +94,12 @@ class Points:
         embeddings: NDArray[Any] | Tensor,
         rows: Indices,
         name_of: Callable[[int], str],
-        *,
-        cosine: bool,
+        metric: str,
         flatten: bool,
         device: torch.device,
     ) -> None:
-        self._embeddings, self._rows = embeddings, rows
-        self._cosine, self._flatten = cosine, flatten
+        self._embeddings, self._rows, self._flatten = embeddings, rows, flatten
+        self._cosine = cosine = choose("metric", metric, METRICS) == "cosine"
         self.device = device
         self.values = math.prod(embeddings.shape[1:])
         self.largest = self._largest_value(name_of)
@@ -164,7 +169,7 @@ class Points:
         if len(bad := order[~np.isfinite(sizes)]):
             raise DataError(
                 f"Embeddings must be finite, but {len(bad):,} of {len(sizes):,} hold NaN or "
-                f"infinity, such as {name_of(bad[0])} (row {self._rows[bad[0]]}). "
+                f"infinity, such as {name_of(self._rows[bad[0]])} (row {self._rows[bad[0]]}). "
                 "Look for a diverged run, or an overflow in float16."
             )
         return float(sizes.max())
@@ -211,22 +216,9 @@ def tie_limit(distance: Tensor, rounding_error: Tensor) -> Tensor:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Switch off autocast, TF32 and its CPU counterpart, and then restore the user's settings."""
-    # Since torch 2.9 each backend also has a setting of its own, which the general one overwrites.
-    backends = (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
-    own = [(b, b.fp32_precision) for b in backends if b and hasattr(b, "fp32_precision")]
-    try:
-        general = torch.get_float32_matmul_precision()
-    except RuntimeError:  # the user has set only a backend's own
-        general = "highest"
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(general)
-        for backend, precision in own:
-            backend.fp32_precision = precision
+    """Switch off autocast and TF32, and then restore the user's settings."""
+    with without_tf32(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def _sum_of_roots(left: Tensor, right: Tensor) -> Tensor:

@@ -14,23 +14,23 @@ from pydantic import TypeAdapter
 
 from ccgr_data._runtime.devices import Device
 from ccgr_data._runtime.files import AnyPath, atomic_write, user_path
+from ccgr_data._runtime.names import Record, choose
 from ccgr_data.catalog import Person
-from ccgr_data.catalog.names import Record, choose
-from ccgr_data.catalog.selection import Selection
 from ccgr_data.datasets import DatasetInfo, Partition, Protocol, dataset_named
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.evaluation import npz
 from ccgr_data.evaluation.distances import METRICS
-from ccgr_data.evaluation.other_datasets import split_keys
+from ccgr_data.evaluation.keys import as_texts, number_keys
+from ccgr_data.evaluation.protocols import AnyProtocol, is_ccgr
 from ccgr_data.evaluation.provenance import CCGR, Provenance
 from ccgr_data.evaluation.report.files import EMBEDDINGS, check_current
 from ccgr_data.evaluation.report.report import AnyReport, load_report
+from ccgr_data.evaluation.report.upgrade import FORMAT_VERSION, split_synthetic
 from ccgr_data.evaluation.scoring import evaluate
-from ccgr_data.evaluation.test_set import CCGRTestSet, as_texts, sequence_codes
+from ccgr_data.evaluation.test_set import TestSet
 
 EmbeddingBlock = ArrayLike | torch.Tensor
 
-FORMAT_VERSION = 4
 _PEOPLE = TypeAdapter(dict[int, Person])
 _LABELS = ("subject", "walk", "view")
 
@@ -74,9 +74,7 @@ class Embeddings:
     people: Mapping[int, Person] = field(default_factory=dict, repr=False)
     dataset: DatasetInfo | None = None
 
-    def evaluate(
-        self, protocol: str | Protocol | AnyPath | None = None, **options: Any
-    ) -> AnyReport:
+    def evaluate(self, protocol: AnyProtocol | None = None, **options: Any) -> AnyReport:
         """`evaluate` with the file's settings, unless `options` gives one that is not None."""
         given = {name: value for name, value in options.items() if value is not None}
         names = ("metric", "flatten", "synthetic", "provenance", "people", "dataset")
@@ -128,18 +126,17 @@ def score_run(folder: AnyPath, device: Device = None) -> Any:
             report = stored.evaluate(device=device)
             report.save(folder)
     except UsageError:  # the embeddings were deleted, or they need --partition
-        if not report or getattr(report, "filters", None):
+        if not report or report.filters:
             raise
     return report
 
 
 def _is_default_report(report: AnyReport, stored: Embeddings) -> bool:
-    if stored.dataset and stored.dataset.protocol:
-        return False
-    test_set = CCGRTestSet(stored.keys, None, stored.gallery, stored.one_probe, Selection(), {})
+    names = ("dataset", "gallery", "one_probe", "provenance")
+    test_set = TestSet(stored.keys, **{name: getattr(stored, name) for name in names})
     found = report.protocol, report.test_set, report.metric, report.flatten, report.provenance
-    wanted = test_set.protocol, test_set.digest(), stored.metric, stored.flatten, stored.provenance
-    return found == wanted and not getattr(report, "filters", None)
+    how = stored.metric, stored.flatten, stored.provenance
+    return found == (test_set.protocol.name, test_set.digest(), *how) and not report.filters
 
 
 def _load_folder(folder: Path) -> Embeddings:
@@ -171,6 +168,10 @@ def _load_npz(path: Path) -> Embeddings:
             )
         keys = as_texts(arrays["keys"]) if "keys" in names else _join(arrays)
         optional = {name: read(arrays[name]) for name, read in _OPTIONAL.items() if name in names}
+        if version < 4:
+            optional |= split_synthetic(
+                optional.get("synthetic", False), optional.get("provenance")
+            )
         return Embeddings(npz.map_member(path, archive, "embeddings"), keys, **optional)
 
 
@@ -205,7 +206,7 @@ def write_embeddings(
 
     `batches` yields keys and their embeddings, `count` in all; one block is held at a time.
     `shape` is that of one embedding, by default the first block's. Keys are CCGR's, unless
-    `provenance.dataset` names another dataset.
+    `dataset` or `provenance.dataset` is another. The other options are those of `evaluate`.
     """
     stored = np.dtype(dtype)
     if stored.kind not in "fiu":
@@ -243,7 +244,7 @@ def write_embeddings(
         npz.write_member(archive, "embeddings", blocks(), whole, stored)
         if len(every_key) != count:
             raise DataError(f"The file should hold {count:,} embeddings; got {len(every_key):,}.")
-        _check_keys(every_key, provenance)
+        _check_keys(every_key, dataset, provenance)
         for name, value in (small | {"keys": every_key}).items():
             array = np.asarray(value)
             npz.write_member(archive, name, [array], array.shape, array.dtype)
@@ -262,7 +263,8 @@ def save_embeddings(
     save_embeddings("test.npz", [embeddings], keys, metric="cosine")
     """
     texts = as_texts(keys)
-    _check_keys(texts, options.get("provenance"))  # now, since the blocks may take an hour
+    # Now, since the blocks may take an hour.
+    _check_keys(texts, options.get("dataset"), options.get("provenance"))
 
     def batches() -> Iterator[tuple[list[str], EmbeddingBlock]]:
         start = 0
@@ -274,11 +276,8 @@ def save_embeddings(
     write_embeddings(path, batches(), len(texts), shape, dtype, **options)
 
 
-def _check_keys(keys: list[str], provenance: Provenance | None) -> None:
-    if provenance and provenance.dataset not in (CCGR, "ccgr-mini"):
-        split_keys(keys)
-    else:
-        sequence_codes(keys)
+def _check_keys(keys: list[str], dataset: DatasetInfo | None, origin: Provenance | None) -> None:
+    number_keys(keys, ccgr=is_ccgr(dataset.name if dataset else origin.dataset if origin else CCGR))
 
 
 def _as_numpy(block: EmbeddingBlock) -> NDArray[Any]:

@@ -27,9 +27,14 @@ from ccgr_data.evaluation.distances import (
     to_device,
 )
 from ccgr_data.evaluation.report.intervals import Floats
+from ccgr_data.evaluation.report.scores import Columns, Score
 from ccgr_data.evaluation.test_set import Indices
 
 T = TypeVar("T")
+#: Turns the numbers of gallery points into their keys.
+Namer = Callable[[Indices], pa.Array]
+
+_CMC_RANKS = 100
 
 
 class Entries(NamedTuple):
@@ -53,8 +58,8 @@ class Entries(NamedTuple):
         """In the order of their views. The entries of a block are all of one view."""
         step = block_rows(self.points.values)
         for view in np.unique(self.views):
-            own = np.flatnonzero(self.views == view)
-            yield from (self.take(own[at : at + step]) for at in range(0, len(own), step))
+            rows = np.flatnonzero(self.views == view)
+            yield from (self.take(rows[at : at + step]) for at in range(0, len(rows), step))
 
 
 class Tile(NamedTuple):
@@ -102,16 +107,16 @@ def rank_probes(
 
     gallery_blocks = _cached_if_small(read_gallery, size * gallery.points.values * dtype.itemsize)
     order = np.argsort(probes.views, kind="stable")
-    own = probes.take(np.array_split(order, rank.world_size)[rank.rank])
+    share = probes.take(np.array_split(order, rank.world_size)[rank.rank])
     results = []
-    with progress("Scoring", len(own.numbers), show=rank.rank == 0) as advance:
-        for some in own.blocks():
+    with progress("Scoring", len(share.numbers), show=rank.rank == 0) as advance:
+        for some in share.blocks():
             tile_bytes = len(some.numbers) * size * dtype.itemsize
             found = rank_block(some, gallery, _cached_if_small(partial(tiles, some), tile_bytes))
             results.append(found.cpu().numpy())
             advance(len(some.numbers))
     shares = rank.gather(results)
-    return np.concatenate([block for share in shares for block in share])[np.argsort(order)]
+    return np.concatenate([block for blocks in shares for block in blocks])[np.argsort(order)]
 
 
 def _cached_if_small(make: Callable[[], Iterator[T]], size: int) -> Callable[[], Iterable[T]]:
@@ -137,8 +142,8 @@ def whole_gallery(
         near = tile.distances.masked_fill(~tile.is_match, torch.inf)
         true.update(near, tile.gallery)
         near, columns = near.topk(min(most, near.shape[1]), largest=False)
-        own = tie_limit(near, tile.probe_errors[:, None] + tile.gallery_errors[columns])
-        limits = torch.cat([limits, own], 1).topk(most, largest=False).values
+        found = tie_limit(near, tile.probe_errors[:, None] + tile.gallery_errors[columns])
+        limits = torch.cat([limits, found], 1).topk(most, largest=False).values
 
     # passed[p, k] counts the wrong entries that come just before probe p's k-th match.
     passed = limits.new_zeros(count, most + 1)
@@ -155,11 +160,8 @@ def whole_gallery(
     return torch.stack([places[:, 0], precision, matches, last, true.number, wrong.number], 1)
 
 
-def retrieval_columns(results: Floats, name: Callable[[Indices], pa.Array]) -> dict[str, pa.Array]:
-    """`whole_gallery`'s results as columns, which are null for a probe with no true match.
-
-    `name` turns numbers of gallery points into their keys.
-    """
+def retrieval_columns(results: Floats, name: Namer) -> Columns:
+    """`whole_gallery`'s results as columns, which are null for a probe with no true match."""
     rank, _, matches, last, true, wrong = np.nan_to_num(results).astype(np.int64).T
     columns = {
         "rank": pa.array(rank),
@@ -174,25 +176,50 @@ def retrieval_columns(results: Floats, name: Callable[[Indices], pa.Array]) -> d
     return {field: column.take(rows) for field, column in columns.items()}
 
 
+def cmc_scores(ranks: NDArray[np.integer], gallery: int) -> Iterator[Score]:
+    """From the rank of each probe's first true match, the share that have one by each rank."""
+    steps = range(1, min(gallery, _CMC_RANKS) + 1)
+    for step, found in zip(steps, np.searchsorted(np.sort(ranks), steps, "right"), strict=True):
+        yield Score(f"rank{step}", float(100 * (found / len(ranks))), by="cmc", name=str(step))
+
+
 def view_by_view(probes: Entries, gallery: Entries, tiles: Tiles) -> Tensor:
-    """The rank of each probe's first true match within each view: (probes, views, 2).
+    """(probes, views, 4): two ranks of the first true match, and the nearest true and wrong entry.
 
     The first rank counts ties against the probe, and the second in its favour, so the two differ
     only where rounding decides. Both are infinite in a view that lacks the probe's subject.
     """
     shape = len(probes.numbers), int(gallery.views.max()) + 1, 2
     limits = torch.full(shape, torch.inf, dtype=torch.float64, device=probes.points.device)
+    true, wrong = ([_Nearest(limits) for _ in range(shape[1])] for _ in range(2))
     for tile in tiles():
-        near, columns = tile.distances.masked_fill(~tile.is_match, torch.inf).min(1)
+        matches = tile.distances.masked_fill(~tile.is_match, torch.inf)
+        near, columns = true[tile.view].update(matches, tile.gallery)
         upper = tie_limit(near, tile.probe_errors + tile.gallery_errors[columns])
-        own = torch.stack([upper, near - (upper - near).nan_to_num(0)], 1)
-        limits[:, tile.view] = limits[:, tile.view].minimum(own)
+        bounds = torch.stack([upper, near - (upper - near).nan_to_num(0)], 1)
+        limits[:, tile.view] = limits[:, tile.view].minimum(bounds)
 
     ranks = torch.ones_like(limits).masked_fill_(limits.isinf(), torch.inf)
     for tile in tiles():
-        wrong = tile.distances.masked_fill(tile.is_match, torch.inf)[:, None]
-        ranks[:, tile.view] += (wrong <= limits[:, tile.view, :, None].to(wrong.dtype)).sum(2)
-    return ranks
+        others = tile.distances.masked_fill(tile.is_match, torch.inf)
+        wrong[tile.view].update(others, tile.gallery)
+        bounds = limits[:, tile.view, :, None].to(others.dtype)
+        ranks[:, tile.view] += (others[:, None] <= bounds).sum(2)
+    nearest = [torch.stack([view.number for view in side], 1) for side in (true, wrong)]
+    return torch.cat([ranks, torch.stack(nearest, 2)], 2)
+
+
+def nearest_entries(probes: Entries, gallery: Entries, tiles: Tiles, *, count: int) -> Tensor:
+    """The numbers of each probe's `count` nearest gallery points. Ties go to the earlier one."""
+    device = probes.points.device
+    nearest = torch.empty(len(probes.numbers), 0, dtype=torch.float64, device=device)
+    numbers = nearest.long()
+    for tile in tiles():
+        nearest, order = torch.cat([nearest, tile.distances], 1).sort(stable=True)
+        entries = to_device(tile.gallery.numbers, device).expand_as(tile.distances)
+        numbers = torch.cat([numbers, entries], 1).gather(1, order[:, :count])
+        nearest = nearest[:, :count]
+    return numbers
 
 
 class _Nearest:
@@ -202,8 +229,10 @@ class _Nearest:
         self._distance = like.new_full((len(like),), torch.inf)
         self.number = like.new_zeros(len(like), dtype=torch.int64)
 
-    def update(self, tile: Tensor, gallery: Entries) -> None:
+    def update(self, tile: Tensor, gallery: Entries) -> tuple[Tensor, Tensor]:
+        """Returns the least distance in each of the tile's rows, and its column."""
         distance, column = tile.min(1)
         numbers = to_device(gallery.numbers, tile.device)[column]
         self.number = torch.where(distance < self._distance, numbers, self.number)
         self._distance = torch.minimum(distance, self._distance)
+        return distance, column

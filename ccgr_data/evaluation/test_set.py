@@ -1,219 +1,275 @@
-"""A test set of CCGR's: its keys, its protocol, and which sequences are probes and gallery."""
+"""A test set: which of the embedded sequences a protocol scores, as probes and as galleries."""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ccgr_data._runtime.files import AnyPath
-from ccgr_data.catalog import SUBJECTS, WALKS, Person
-from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES, Codes, format_key, parse_key
-from ccgr_data.catalog.presets import lowest_hashes
-from ccgr_data.catalog.selection import Selection, as_list
-from ccgr_data.catalog.subjects import split_of
-from ccgr_data.errors import DataError, UsageError
-from ccgr_data.store.partition import read_partition
+from ccgr_data._runtime.hashing import mix
+from ccgr_data.catalog import Person
+from ccgr_data.catalog.probes import MIN_DENSITY, density
+from ccgr_data.catalog.selection import GridSelection
+from ccgr_data.catalog.subjects import subject_id
+from ccgr_data.datasets import DATASETS, DatasetInfo, Partition
+from ccgr_data.datasets.ccgr import CCGR, CCGR_MINI, CCGRProtocol
+from ccgr_data.datasets.protocol import matching
+from ccgr_data.errors import UsageError
+from ccgr_data.evaluation import protocols
+from ccgr_data.evaluation.keys import as_texts, number_keys, parse_keys
+from ccgr_data.evaluation.provenance import Provenance
+from ccgr_data.keys import Codes
 
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
-#: A partition file, or a list of keys.
-Gallery = AnyPath | Iterable[str]
 
-
-_MIN_DENSITY = 0.25
 _PROBE_SALT = 0  # the presets' draws use 1 to 3
-_RETRIEVAL_HINT = (
-    "--partition CCGR-MINI.json for Mini, or --one-probe for presets B1 to B3 "
-    "(in Python: gallery=... or one_probe=True)"
-)
-_TEST_SUBJECTS = {subject.id for subject in SUBJECTS if subject.split == "test"}
-_MINI_GALLERY = 795
-# The size of the test split is not published, so a whole one needs nearly its share of the dataset.
-_MIN_SHARE = 0.95 * len(_TEST_SUBJECTS) / len(SUBJECTS)
 
 
-class CCGRTestSet:
-    """`codes` are sorted, and `rows` are their embeddings' rows. The masks are in that order."""
+class ProbeSet(NamedTuple):
+    """The numbers of its probes and of its gallery's sequences. A lone set has an empty name."""
+
+    name: str
+    probes: Indices
+    gallery: Indices
+
+
+class TestSet:
+    """Takes the arguments of `evaluate` that choose sequences.
+
+    Sequences are numbered in the order of their `codes`, and `rows` are their embeddings' rows.
+    """
 
     def __init__(
         self,
-        keys: Iterable[str],
-        protocol: str | None,
-        gallery: Gallery | None,
-        one_probe: bool,
-        selection: Selection,
-        people: Mapping[int, Person],
+        keys: Sequence[str],
+        protocol: protocols.AnyProtocol | None = None,
+        *,
+        dataset: DatasetInfo | None = None,
+        gallery: protocols.Gallery | None = None,
+        partition: AnyPath | None = None,
+        one_probe: bool = False,
+        probes: Iterable[str] | None = None,
+        provenance: Provenance | None = None,
+        people: Mapping[int, Person] | None = None,
+        filters: Mapping[str, Any] | None = None,
     ) -> None:
-        every_code = sequence_codes(keys)
-        listed, test_subjects = _read_gallery(gallery)
-        self.rows = np.argsort(every_code)
-        if test_subjects:
-            self.rows = self.rows[np.isin(every_code[self.rows] // CELLS, test_subjects)]
-        self.codes: Codes = every_code[self.rows]
-        self.subjects: list[int] = np.unique(self.codes // CELLS).tolist()
-        if len(self.subjects) < 2:
-            where = " in the partition's TEST_SET" if test_subjects else ""
-            raise UsageError(
-                f"A score needs at least two subjects; got {len(self.subjects)}{where}."
-            )
-        self.protocol = _choose_protocol(protocol, self.codes, listed, one_probe)
+        lists = protocols.read_lists(dataset, partition, gallery)
+        embedded = provenance.dataset if provenance else CCGR.name
+        self.protocol = protocols.choose_protocol(protocol, dataset, embedded, lists, one_probe)
+        self.is_ccgr = isinstance(self.protocol, CCGRProtocol)
+        self.one_probe = one_probe or self.protocol is protocols.ONE_PROBE
+        self.people = people or {}
+        if one_probe and lists.gallery and (gallery is not None or partition):
+            raise UsageError("Give a gallery or ask for one probe a subject, not both.")
+        if self.is_ccgr:  # `probes` is then a filter, and not the protocol's list
+            self.selection = GridSelection({"keys": probes, **(filters or {})}, people)
+            test_subjects = tuple(f"{subject_id(name):04d}" for name in lists.test)
+            self.lists = Partition(test=test_subjects, gallery=lists.gallery)
+        else:
+            self._refuse_options(filters or {}, gallery, probes)
+            self.selection = GridSelection({})
+            listed = {} if probes is None else {"probes": tuple(as_texts(probes))}
+            self.lists = lists.model_copy(update=listed)
 
-        self.people = people
-        if not people and selection.filters.keys() & {"age", "gender"}:
+        self.space, every_code = number_keys(keys, ccgr=self.is_ccgr)
+        self.rows = self._rows_to_score(every_code)
+        self.codes: Codes = every_code[self.rows]
+        self.subjects, self.conditions, view_numbers = self.space.unpack(self.codes)
+        self.subject_names = [self.space.subjects[number] for number in np.unique(self.subjects)]
+        separator = self.protocol.view_separator
+        cameras = [name.partition(separator)[0] if separator else name for name in self.space.views]
+        self.view_names, camera_of = np.unique(cameras, return_inverse=True)
+        self.views: Indices = camera_of[view_numbers]
+
+        #: What is listed or named, and was not embedded, in words.
+        self.lacking: list[str] = []
+        #: CCGR's probes whose subject is not in the gallery.
+        self.skipped = 0
+        self.probe_sets = self._ccgr_probe_set() if self.is_ccgr else self._scorable_sets()
+        self.dataset = dataset.name if dataset else self._dataset_name(embedded)
+        own = dataset.protocol if dataset else self.protocol
+        is_own = self.is_ccgr or self.protocol in (own, protocols.LISTED, protocols.ONE_PROBE)
+        self.benchmark = self.dataset if is_own else f"{self.dataset}+{self.protocol.name}"
+
+    def digest(self) -> str:
+        """Equal for two test sets only if they have the same probes, galleries and rules."""
+        if self.is_ccgr:
+            [(_, probes, gallery)] = self.probe_sets
+            codes = np.r_[self.codes[probes], -1, self.codes[gallery]]
+            return hashlib.sha256(codes.astype("<i4").tobytes()).hexdigest()[:16]
+        rules = self.protocol.scoring, self.protocol.reid, self.protocol.view_separator
+        sets = [[name, *map(sorted, map(self.keys, sides))] for name, *sides in self.probe_sets]
+        return _digest(rules, sets)
+
+    def rules(self) -> str | None:
+        """A digest of the protocol and its lists, since two users may give one name to two."""
+        if self.is_ccgr:
+            return None
+        fields = self.protocol.model_dump_json(exclude={"sequences", "unmatched", "caveat"})
+        listed = [] if self.protocol.probes else [*self.lists.probes, *self.lists.gallery]
+        return _digest(fields, sorted(listed))
+
+    def keys(self, numbers: Indices) -> list[str]:
+        keys: list[str] = self.space.format_all(self.codes[numbers]).to_pylist()
+        return keys
+
+    def _refuse_options(self, filters: Mapping[str, Any], gallery: object, probes: object) -> None:
+        name, is_list = self.protocol.name, not isinstance(gallery, str | os.PathLike | None)
+        for option in filters:
+            raise UsageError(f"The {name} protocol does not take {option}: that is CCGR's.")
+        given = {"probes": probes is not None, "gallery": is_list, "one_probe": self.one_probe}
+        for option in (option for option in given if given[option] and self.protocol.probes):
+            raise UsageError(f"The {name} protocol chooses its probes. Leave `{option}` out.")
+
+    def _rows_to_score(self, codes: Codes) -> Indices:
+        """Those of the test subjects, in the conditions that the protocol uses."""
+        protocol, listed = self.protocol, self.lists.test
+        subjects, conditions, _ = self.space.unpack(codes)
+        named = listed or (protocol.subjects if isinstance(protocol.subjects, tuple) else ())
+        is_tested = np.isin(self.space.subjects, named)[subjects]
+        if listed and not is_tested.any():
+            found = (self.space.subjects[number] for number in np.unique(subjects))
+            raise UsageError(
+                f"The partition's TEST_SET ({some(listed)}) has none of these subjects "
+                f"({some(found)}). Names must be the same, leading zeros too."
+            )
+        is_tested |= not is_tested.any()
+        is_wanted = ~self._fitting(protocol.ignore)[conditions]
+        is_used = self._fitting(["*"] if self.is_ccgr else protocol.patterns())[conditions]
+        unmatched = conditions[is_tested & is_wanted & ~is_used]
+        if len(unmatched) and protocol.unmatched == "refuse":
+            names = [self.space.conditions[number] for number in np.unique(unmatched)]
+            raise UsageError(
+                f"{len(names)} condition(s) fit nothing in the {protocol.name} protocol: "
+                f"{some(names)}. It has {', '.join(protocol.patterns())}. Keys are "
+                f"subject/condition/view, and the first is {self.space.format(codes.min())}. "
+                "For other names, declare a protocol of your own."
+            )
+        self.unmatched = len(unmatched)
+        self.left_out = len(np.unique(subjects[is_wanted & ~is_tested]))
+        order = np.argsort(codes)
+        return order[(is_tested & is_wanted & is_used)[order]]
+
+    def _fitting(self, patterns: Iterable[str]) -> Mask:
+        """For each of the key space's conditions, whether it fits one of the patterns."""
+        return np.isin(self.space.conditions, matching(self.space.conditions, patterns))
+
+    def _splits(self) -> Iterator[ProbeSet]:
+        protocol = self.protocol
+        for name in protocol.probes or [""]:
+            in_gallery = self._fitting(protocol.gallery_of(name))[self.conditions]
+            if protocol.probes:
+                is_probe = self._fitting(protocol.probes[name])[self.conditions]
+            elif self.one_probe:
+                is_probe = self._one_of_each_subject()
+            elif self.lists.gallery:
+                in_gallery = self._find(self.lists.gallery, "gallery sequences")
+                is_probe = self._find(self.lists.probes) if self.lists.probes else ~in_gallery
+            elif self.lists.probes:
+                is_probe = self._find(self.lists.probes)
+            elif self.is_ccgr:
+                raise UsageError(f"Retrieval needs a gallery: pass {protocols.RETRIEVAL_HINT}.")
+            else:
+                raise UsageError(
+                    f"The {protocol.name} protocol takes its probes from a partition file's "
+                    "PROBE_SET. Pass the file with --partition (in Python: partition=...)."
+                )
+            if protocol.scoring == "retrieval" or not protocol.probes:
+                in_gallery &= ~is_probe  # or a probe would find itself
+            yield ProbeSet(name, np.flatnonzero(is_probe), np.flatnonzero(in_gallery))
+
+    def _one_of_each_subject(self) -> Mask:
+        """The sequence whose key has the lowest hash."""
+        order = np.lexsort((mix(_PROBE_SALT, self.space.ids(self.codes)), self.subjects))
+        firsts = order[np.diff(self.subjects[order], prepend=-1) != 0]
+        return np.isin(np.arange(len(order)), firsts)
+
+    def _find(self, listed: Sequence[str], what: str = "probes") -> Mask:
+        if self.is_ccgr:
+            wanted: set[Any] = set(parse_keys(self.space, listed).tolist())
+            found = np.isin(self.codes, list(wanted))
+        else:  # a partition joins the names with hyphens, which a name may hold too
+            wanted = {key.replace("/", "-") for key in listed}
+            keys = self.keys(np.arange(len(self.codes)))
+            found = np.array([key.replace("/", "-") in wanted for key in keys], bool)
+        if not found.any():
+            raise UsageError(
+                f"None of the listed {what}, such as {listed[0]}, is among these keys, such as "
+                f"{some(self.keys(np.arange(len(found))[:1]))}. Check that the list is for this "
+                "data, and embed the whole test split."
+            )
+        if absent := len(wanted) - found.sum():
+            self.lacking.append(f"a subset that lacks {absent:,} of the {len(wanted):,} {what}")
+        return found
+
+    def _scorable_sets(self) -> list[ProbeSet]:
+        probe_sets, by_view = [], self.protocol.scoring == "cross-view"
+        for probe_set in self._splits():
+            name, probes, gallery = probe_set
+            enrolled = np.unique(self.subjects[gallery])
+            has_views = not by_view or len(np.unique(self.views[np.r_[probes, gallery]])) > 1
+            if has_views and len(enrolled) > 1 and np.isin(self.subjects[probes], enrolled).any():
+                probe_sets.append(probe_set)
+            else:
+                self.lacking.append(f"{name} is not scored, for lack of probes or a gallery")
+        if not probe_sets:
+            conditions = (self.space.conditions[number] for number in np.unique(self.conditions))
+            raise UsageError(
+                f"The {self.protocol.name} protocol has nothing to score. It needs a gallery of at "
+                f"least two subjects, and a probe of one of them{' in another view' * by_view}; "
+                f"got {len(self.subject_names)} subject(s) in {len(np.unique(self.views))} "
+                f"view(s), with the conditions {some(conditions)}. Embed the whole test split."
+            )
+        return probe_sets
+
+    def _ccgr_probe_set(self) -> list[ProbeSet]:
+        """Filters choose the probes, and leave the gallery whole."""
+        if (count := len(self.subject_names)) < 2:
+            where = " in the partition's TEST_SET" if self.lists.test else ""
+            raise UsageError(f"A score needs at least two subjects; got {count}{where}.")
+        if not self.people and self.selection.filters.keys() & {"age", "gender"}:
             raise UsageError(
                 "Filtering by age or gender needs a subject table, and these embeddings have none. "
                 "Name a store that has one with --root, or in Python pass people=..."
             )
-        self.is_probe: Mask = selection.mask(self.codes, people, lambda: self.codes)
-        self.in_gallery: Mask = np.ones(len(self.codes), bool)
-        self.skipped = 0
-        if self.protocol == "retrieval":
-            self._split_for_retrieval(listed)
-            self.caveat = retrieval_caveat(self.codes, listed)
-        else:
-            self.caveat = grid_caveat(self.codes)
+        chosen = self.selection.mask(self.codes)
+        if self.protocol.scoring != "retrieval":
+            if (share := density(self.codes)) < MIN_DENSITY:
+                raise UsageError(
+                    f"Easy and hard need a dense grid, where each walk and view has at least "
+                    f"{MIN_DENSITY:.0%} of the subjects; these have {share:.0%}. Use retrieval, "
+                    f"with {protocols.RETRIEVAL_HINT}."
+                )
+            return [ProbeSet("", np.flatnonzero(chosen), np.arange(len(chosen)))]
 
-    def digest(self) -> str:
-        """Equal for two test sets only if they have the same probes and the same gallery."""
-        probes, gallery = self.codes[self.is_probe], self.codes[self.in_gallery]
-        return hashlib.sha256(np.r_[probes, -1, gallery].astype("<i4").tobytes()).hexdigest()[:16]
-
-    def _split_for_retrieval(self, listed: Codes | None) -> None:
-        codes, subjects = self.codes, self.codes // CELLS
-        if listed is None:
-            self.in_gallery = ~np.isin(codes, lowest_hashes(codes, _PROBE_SALT, 1))
-        else:
-            self.in_gallery = np.isin(codes, listed)
-        matched = np.isin(subjects, subjects[self.in_gallery])
-        if not (matched & ~self.in_gallery).any():
-            raise UsageError(
-                "Retrieval needs a subject with one sequence in the gallery and one outside it, "
-                f"but there is none: {self.in_gallery.sum():,} of the {len(codes):,} sequences are "
-                "in the gallery. Embed the whole test split, and check that the gallery list is "
-                "for this data."
-            )
-        if len(np.unique(subjects[self.in_gallery])) < 2:
-            raise UsageError(
-                "A gallery needs at least two subjects, or every probe is a hit; these "
-                f"{len(codes):,} sequences have gallery entries of one. Check that the gallery "
-                "list is for this data."
-            )
-        chosen = self.is_probe
-        self.is_probe = chosen & matched & ~self.in_gallery
-        self.skipped = int(np.count_nonzero(chosen & ~matched))
-        if not self.is_probe.any():
+        [(name, probes, gallery)] = self._scorable_sets()
+        is_matched = np.isin(self.subjects, self.subjects[gallery])
+        self.skipped = int(np.count_nonzero(chosen & ~is_matched))
+        if not len(probes := probes[(chosen & is_matched)[probes]]):
             raise UsageError(
                 f"The filters must leave a probe, but each of their {chosen.sum():,} sequences is "
                 "in the gallery or has no match there. Widen them."
             )
+        return [ProbeSet(name, probes, gallery)]
+
+    def _dataset_name(self, embedded: str) -> str:
+        """For embeddings that do not come with a `DatasetInfo`."""
+        if self.is_ccgr:
+            is_mini = self.lists.gallery and density(self.codes) < MIN_DENSITY
+            return CCGR_MINI.name if is_mini else embedded
+        known = DATASETS.get(embedded)
+        return embedded if known and known.protocol == self.protocol else self.protocol.name
 
 
-def _choose_protocol(given: str | None, codes: Codes, listed: Codes | None, one_probe: bool) -> str:
-    if one_probe and listed is not None:
-        raise UsageError("Give a gallery or ask for one probe a subject, not both.")
-    has_gallery = one_probe or listed is not None
-    protocol = given or ("retrieval" if has_gallery else "hard")
-    if protocol == "retrieval" and not has_gallery:
-        raise UsageError(f"Retrieval needs a gallery list: pass {_RETRIEVAL_HINT}.")
-    if protocol != "retrieval" and (share := _density(codes)) < _MIN_DENSITY:
-        raise UsageError(
-            f"Easy and hard need a dense grid, where each walk and view has at least "
-            f"{_MIN_DENSITY:.0%} of the subjects; these have {share:.0%}. Use retrieval, with "
-            f"{_RETRIEVAL_HINT}."
-        )
-    return protocol
+def some(names: Iterable[str], most: int = 12) -> str:
+    """The first few names, for a message."""
+    distinct = sorted(set(names))
+    return ", ".join(distinct[:most]) + (" and more" if distinct[most:] else "")
 
 
-def _density(codes: Codes) -> float:
-    """The share of the other subjects that a sequence's cell holds: 0.9 in CCGR, 0.03 in Mini."""
-    others = len(np.unique(codes // CELLS)) - 1
-    return float((np.bincount(codes % CELLS)[codes % CELLS] - 1).mean() / others)
-
-
-def as_texts(values: object) -> list[str]:
-    """Names as strings, also when they were saved as bytes."""
-    return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in as_list(values)]
-
-
-def sequence_codes(keys: Iterable[str]) -> Codes:
-    """The code of each key. No sequence may appear twice."""
-    codes = _parse(keys)
-    check_unique(codes, lambda row: format_key(codes[row]))
-    return codes
-
-
-def check_unique(values: NDArray[np.generic], key_of: Callable[[int], str]) -> None:
-    """`values` has one entry for each row, and equal entries mean the same sequence."""
-    distinct, counts = np.unique(values, return_counts=True)
-    if len(repeated := distinct[counts > 1]):
-        first, second = np.flatnonzero(values == repeated[0])[:2]
-        raise DataError(
-            f"Each sequence may appear once, but {len(repeated):,} key(s) are repeated, such as "
-            f"{key_of(first)} (rows {first} and {second}). A distributed sampler that "
-            "pads its last batch does this; keep one row of each."
-        )
-
-
-def _parse(keys: Iterable[str]) -> Codes:
-    texts = as_texts(keys)
-    codes = np.empty(len(texts), np.int32)
-    # Each spelling of a subject or a cell is parsed once, which saves seconds on the full test set.
-    subjects: dict[str, int] = {}
-    cells: dict[str, int] = {}
-    for row, key in enumerate(texts):
-        subject, _, cell = key.partition("/")
-        if not (cell and subject in subjects and cell in cells):
-            try:
-                subjects[subject], cells[cell] = divmod(parse_key(key), CELLS)
-            except UsageError as error:
-                raise DataError(
-                    f"Key {row} is not a CCGR sequence. {error} For another dataset, name its "
-                    "protocol when scoring, and give a Provenance with `dataset` when saving."
-                ) from None
-        codes[row] = subjects[subject] * CELLS + cells[cell]
-    return codes
-
-
-def _read_gallery(gallery: Gallery | None) -> tuple[Codes | None, list[int]]:
-    """The gallery's codes, if there is one, and the test subjects, if a partition names them."""
-    if gallery is None:
-        return None, []
-    if not isinstance(gallery, str | os.PathLike):
-        return np.unique(_parse(gallery)), []
-    partition = read_partition(gallery)
-    return (_parse(partition.gallery) if partition.gallery else None), partition.test
-
-
-def grid_caveat(codes: Codes) -> str | None:
-    """How these sequences differ from the full test set; None if they do not."""
-    if caveat := _sequences_caveat(codes, "CCGR"):
-        return caveat
-    cells = len(np.unique(codes % CELLS))
-    return f"a subset with {cells:,} of the {CELLS:,} cells" if cells < CELLS else None
-
-
-def retrieval_caveat(codes: Codes, gallery: Codes | None) -> str | None:
-    """How these sequences and their gallery differ from Mini's; None if they do not."""
-    if gallery is None:
-        return "one probe a subject is this library's own protocol"
-    if absent := np.count_nonzero(~np.isin(gallery, codes)):
-        return f"a subset that lacks {absent:,} of the {len(gallery):,} gallery sequences"
-    if len(gallery) != _MINI_GALLERY:
-        return f"the gallery has {len(gallery):,} sequences, and Mini's has {_MINI_GALLERY}"
-    if len(codes) > len(_TEST_SUBJECTS) * len(WALKS):
-        return f"{len(codes):,} sequences are more than Mini's test set can hold"
-    return _sequences_caveat(codes, "CCGR-Mini")
-
-
-def _sequences_caveat(codes: Codes, dataset: str) -> str | None:
-    subjects = set(np.unique(codes // CELLS).tolist())
-    if trained := sum(split_of(subject) == "train" for subject in subjects):
-        return f"{trained} of the {len(subjects)} subjects belong to the training split"
-    if not subjects >= _TEST_SUBJECTS:
-        present = len(subjects & _TEST_SUBJECTS)
-        return f"a subset with {present} of the {len(_TEST_SUBJECTS)} test subjects"
-    if len(codes) < PUBLISHED_SEQUENCES[dataset] * _MIN_SHARE:
-        return f"a subset with only {len(codes):,} of the test sequences"
-    return None
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]

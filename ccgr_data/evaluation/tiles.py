@@ -26,7 +26,7 @@ from ccgr_data.evaluation.distances import (
     tie_limit,
     to_device,
 )
-from ccgr_data.evaluation.report.metrics import RANKS
+from ccgr_data.evaluation.report.scores import RANKS
 from ccgr_data.evaluation.test_set import Indices, Mask
 
 #: The points on one side of a tile, unless they would hold more than _SIDE_VALUES.

@@ -1,20 +1,21 @@
 """The rows of a comparison: runs on one test set, grouped where they differ only in seed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import combinations
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ccgr_data._runtime.tables import Value
 from ccgr_data.errors import UsageError
-from ccgr_data.evaluation.provenance import CCGR
 from ccgr_data.evaluation.report.intervals import Interval, Tally
-from ccgr_data.evaluation.report.metrics import tallies
 from ccgr_data.evaluation.report.report import AnyReport, read_report
-from ccgr_data.studies.runs import ComparedRun, Result
+from ccgr_data.evaluation.report.tables import mean_of
+from ccgr_data.studies.runs import ComparedRun, Result, named_tallies
 
 
 class Differences(NamedTuple):
@@ -34,10 +35,11 @@ class Entry:
 
     name: str
     runs: Sequence[ComparedRun]
-    dataset: str = CCGR
+    dataset: str
+    source: str = ""  #: its runs' digests and steps, and the settings that set it apart
 
     def on(self, dataset: str) -> "Entry":
-        return Entry(self.name, self.runs, dataset)
+        return replace(self, dataset=dataset)
 
     @property
     def results(self) -> list[Result]:
@@ -59,6 +61,10 @@ class Entry:
         """The sample standard deviation of each figure over the runs, if there are several."""
         return {figure: stdev(values) for figure, values in self._values().items() if values[1:]}
 
+    def value(self, figure: str) -> Value | None:
+        """The mean and the deviation, as a table's cell."""
+        return mean_of(self._values().get(figure, []), self.source)
+
     def interval(self, figure: str, less: "Entry | None" = None) -> Interval | None:
         """95%, of the mean or of its paired difference from another entry's."""
         if less:
@@ -73,38 +79,33 @@ class Entry:
             found, shared = _on_shared_probes(results)
         points, intervals = {}, {}
         for figure in found[0]:
-            theirs, own = (
-                Tally.mean([run[figure] for run in s]) for s in (found[:count], found[count:])
-            )
-            points[figure] = own.percent() - theirs.percent()
-            intervals[figure] = own.difference_interval(theirs)
+            tallies = [run[figure] for run in found]
+            theirs, ours = Tally.mean(tallies[:count]), Tally.mean(tallies[count:])
+            points[figure] = ours.percent() - theirs.percent()
+            intervals[figure] = ours.difference_interval(theirs)
         return Differences(points, intervals, shared)
 
     def _values(self) -> dict[str, list[float]]:
-        headlines = [report.headline for report in self.reports]
-        return {figure: [one[figure] for one in headlines] for one in headlines for figure in one}
+        values: dict[str, list[float]] = {}
+        for report in self.reports:
+            for figure, percent in report.headline.items():
+                values.setdefault(figure, []).append(percent)
+        return values
 
 
 def _on_shared_probes(results: Sequence[Result]) -> tuple[list[dict[str, Tally]], int]:
     """Each result's tallies over the probes that all have. One table is in memory at a time."""
 
-    def rows(result: Result, among: pa.Array | None = None) -> pa.Table:
+    def rows(like: pa.Table, result: Result) -> pa.Table:
         table = read_report(result.folder).per_probe
-        return table if among is None else table.filter(pc.is_in(_probe_ids(table), among))
+        return table.take(pc.index_in(_probe_ids(like), _probe_ids(table)).drop_null())
 
-    first = reduce(
-        lambda table, result: rows(result, _probe_ids(table)), results[1:], rows(results[0])
-    )
-    shared = _probe_ids(first)
+    first = reduce(rows, results[1:], read_report(results[0].folder).per_probe)
     # With the same weights too, runs that agree on every shared probe do not differ.
-    weights = [name for name in first.column_names if name.startswith("weight")]
-
-    def reweighted(table: pa.Table) -> pa.Table:
-        return pa.table(
-            {name: (first if name in weights else table)[name] for name in table.column_names}
-        )
-
-    return [tallies(reweighted(rows(result, shared))) for result in results], len(shared)
+    weights = {name: first[name] for name in first.column_names if name.startswith("weight")}
+    tables = (rows(first, result) for result in results)
+    columns = (dict(zip(table.column_names, table.columns, strict=True)) for table in tables)
+    return [named_tallies(pa.table(one | weights)) for one in columns], len(first)
 
 
 def _probe_ids(table: pa.Table) -> pa.Array:
@@ -112,68 +113,64 @@ def _probe_ids(table: pa.Table) -> pa.Array:
     return pc.binary_join_element_wise(*names, "/").combine_chunks()
 
 
-def group_seeds(runs: Sequence[ComparedRun]) -> list[Entry]:
+def group_seeds(runs: Sequence[ComparedRun], dataset: str) -> list[Entry]:
     """In the order given. A seed that is already in an entry starts another."""
     groups: list[list[ComparedRun]] = []
     for run in runs:
-        for group in groups:
-            if all(_differ_only_in_seed(run, other) for other in group):
-                group.append(run)
-                break
+        if group := next((group for group in groups if all(map(run.is_seed_of, group))), None):
+            group.append(run)
         else:
             groups.append([run])
-    return [Entry(g[0].name + (f" ({len(g)} seeds)" if g[1:] else ""), g) for g in groups]
-
-
-def _differ_only_in_seed(a: ComparedRun, b: ComparedRun) -> bool:
-    def the_rest(run: ComparedRun) -> object:
-        origin = run.provenance
-        is_validated = run.validation or run.settings.get("validate")  # each has its own best step
-        step = origin and not is_validated and origin.step
-        return (
-            run.settings | {"seed": None},
-            step,
-            origin and (origin.trained_on, origin.training_data),
-        )
-
-    seeds = [run.settings.get("seed") for run in (a, b)]
-    return None not in seeds and seeds[0] != seeds[1] and the_rest(a) == the_rest(b)
+    return [Entry(g[0].name + (f" ({len(g)} seeds)" if g[1:] else ""), g, dataset) for g in groups]
 
 
 def check_one_test_set(runs: Sequence[ComparedRun], dataset: str) -> None:
-    (first_name, first), *others = [
-        (r.name, r.results[dataset]) for r in runs if dataset in r.results
-    ]
-    for name, result in others:
-        if result.report.protocol != first.report.protocol:
+    """Every pair is checked, since contents can only be compared within a modality."""
+    results = {run.name: run.results[dataset] for run in runs if dataset in run.results}
+    for (one, a), (other, b) in combinations(results.items(), 2):
+        if a.report.protocol != b.report.protocol:
             raise UsageError(
-                f"A comparison needs one protocol, but {first_name} is scored by "
-                f"{first.report.protocol} and {name} by {result.report.protocol}. Score both alike "
-                "with ccgr evaluate --protocol."
+                f"A comparison needs one protocol, but {one} is scored by {a.report.protocol} and "
+                f"{other} by {b.report.protocol}. Score both alike with ccgr evaluate --protocol."
             )
-        if not _same_test_set(first, result):
+        if not _same_keys(a, b):
             raise UsageError(
-                f"A comparison needs one test set, but {first_name} has {_describe(first)}, and "
-                f"{name} has {_describe(result)}. Embed the same sequences for both, and score "
+                f"A comparison needs one test set, but {one} has {_describe(a.report)}, and "
+                f"{other} has {_describe(b.report)}. Embed the same sequences for both, and score "
                 "them with the same gallery and filters."
             )
+        if changed := _changed_contents(a.report, b.report):
+            raise UsageError(
+                f"A comparison needs one test set, but {one} and {other} were embedded from "
+                f"different {' and '.join(changed)} data of {a.report.benchmark_title}, as when "
+                "sequences were replaced in between. Embed both from the store as it is now: "
+                "repeat each training command, or run ccgr embed."
+            )
 
 
-def _same_test_set(a: Result, b: Result) -> bool:
+def _same_keys(a: Result, b: Result) -> bool:
     first, second = a.report, b.report
-    if a.dataset == CCGR and first.synthetic != second.synthetic:
-        return False
-    # Each modality of a whole test set may lack a few sequences of its own.
-    both_whole = not any(one.caveat or getattr(one, "filters", None) for one in (first, second))
-    alike = a.subjects == b.subjects and a.tallies.keys() == b.tallies.keys()
-    same_rules = getattr(first, "rules", None) == getattr(second, "rules", None)
-    return first.test_set == second.test_set or (both_whole and alike and same_rules)
+    # Each modality of a whole test set may lack a few sequences.
+    both_whole = not any(report.caveat or report.filters for report in (first, second))
+    alike = (a.subjects, a.tallies.keys(), first.rules) == (
+        b.subjects,
+        b.tallies.keys(),
+        second.rules,
+    )
+    same_keys = first.test_set == second.test_set or (both_whole and alike)
+    return same_keys and first.synthetic == second.synthetic
 
 
-def _describe(result: Result) -> str:
-    report = result.report
+def _changed_contents(a: AnyReport, b: AnyReport) -> list[str]:
+    """The modalities that both were embedded from, and whose sequences differ."""
+    if a.test_set != b.test_set and a.contents.keys() != b.contents.keys():
+        return []  # a modality that only one has narrowed its sequences, and so their digests
+    return [name for name, digest in a.contents.items() if b.contents.get(name, digest) != digest]
+
+
+def _describe(report: AnyReport) -> str:
     return (
-        f"{result.probes:,} probes among {report.sequences:,} "
+        f"{report.probes:,} probes among {report.sequences:,} "
         f"{'synthetic ' if report.synthetic else ''}sequences "
         f"({report.protocol}, test set {report.test_set})"
     )

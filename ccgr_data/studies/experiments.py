@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any
 from ccgr_data._runtime.extras import require
 from ccgr_data._runtime.figures import save_figure
 from ccgr_data._runtime.files import AnyPath, user_path
+from ccgr_data._runtime.tables import Table
 from ccgr_data.catalog import PRESETS
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation.report.files import describe_stamp
-from ccgr_data.evaluation.report.metrics import LABELS, Group
 from ccgr_data.evaluation.report.report import CCGRReport
+from ccgr_data.evaluation.report.scores import Group
+from ccgr_data.evaluation.report.tables import group_table
 from ccgr_data.modalities import modalities_named
 from ccgr_data.roots import Root, open_store
 from ccgr_data.studies import plots
-from ccgr_data.studies.comparison import caveat_notes, compare
+from ccgr_data.studies.comparison import Comparison, caveat_notes, compare
 from ccgr_data.studies.duration import print_duration
-from ccgr_data.studies.tables import Line, ScoreTable, Value, save_tables, show_tables
 from ccgr_data.training import Recipe, Settings, train
 from ccgr_data.training.distributed import on_first_rank, print_on_rank0, working_on
 from ccgr_data.training.models.declaration import declaration_of
@@ -112,12 +113,14 @@ def baseline_recipes(
     for model in (named := list(models)) or BASELINES:
         usual = Recipe.paper(model)
         accepted = declaration_of(usual.network()).modalities or usual.modalities
-        own = [Recipe.paper(model, modality=name, **changes) for name in accepted if name in wanted]
-        if named and not own:
+        found = [
+            Recipe.paper(model, modality=name, **changes) for name in accepted if name in wanted
+        ]
+        if named and not found:
             raise UsageError(
                 f"{usual.model} takes {' or '.join(accepted)}; got {', '.join(wanted)}."
             )
-        recipes += own
+        recipes += found
     return recipes
 
 
@@ -138,7 +141,7 @@ def _scored(recipe: Recipe, run: Path, root: Root, options: Mapping[str, Any]) -
     return report
 
 
-def _compared(runs: Mapping[Path, Recipe]) -> list[ScoreTable]:
+def _compared(runs: Mapping[Path, Recipe]) -> list[Table]:
     try:
         return list(compare(runs).tables)
     except UsageError:  # the modalities do not have the same test sequences
@@ -146,21 +149,14 @@ def _compared(runs: Mapping[Path, Recipe]) -> list[ScoreTable]:
             recipe.modality: [run for run in runs if runs[run].modality == recipe.modality]
             for recipe in runs.values()
         }
-        return [table for own in by_modality.values() for table in compare(own).tables]
+        return [table for some in by_modality.values() for table in compare(some).tables]
 
 
 def _rank1_table(
     title: str, label: str, groups: Mapping[str, Group], notes: Sequence[str]
-) -> ScoreTable:
-    figures = [name for name in _RANK_1 if any(name in g.headline for g in groups.values())]
-
-    def value(group: Group, name: str) -> Value | None:
-        known = name in group.headline
-        return Value(group.headline[name], interval=group.intervals.get(name)) if known else None
-
-    lines = [Line([name], [value(group, f) for f in figures]) for name, group in groups.items()]
+) -> Table:
     notes = [*notes, "Intervals are 95%, over subjects."]
-    return ScoreTable(title, [label], [LABELS[name] for name in figures], lines, notes)
+    return group_table(label, groups, _RANK_1)._replace(title=title, notes=notes)
 
 
 def _title(recipe: Recipe) -> str:
@@ -191,12 +187,12 @@ def _run_folders(folder: Path, recipes: Iterable[Recipe]) -> dict[Path, Recipe]:
 
 
 def _finish(
-    stem: Path, tables: Sequence[ScoreTable], figure: "Figure", reports: Mapping[str, CCGRReport]
+    stem: Path, tables: Sequence[Table], figure: "Figure", reports: Mapping[str, CCGRReport]
 ) -> None:
     stamps = _stamps(reports)
     first, *others = tables
-    tables = [first._replace(notes=[*first.notes, f"Made from {stamps}."]), *others]
-    show_tables(tables)
-    paths = save_tables(tables, stem)
+    shown = Comparison([], [first._replace(notes=[*first.notes, f"Made from {stamps}."]), *others])
+    shown.show()
+    paths = shown.save(stem.parent, stem.name)
     paths += [save_figure(figure, stem.with_suffix(end), stamps) for end in (".png", ".pdf")]
     print_on_rank0(f"Wrote {', '.join(path.name for path in paths)} to {stem.parent}.")

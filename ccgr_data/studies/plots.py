@@ -1,11 +1,10 @@
 """A study's table as a plot. Series differ in shade or line style, for printing in grey."""
 
-from collections.abc import Iterator
 from textwrap import fill
 from typing import TYPE_CHECKING
 
 from ccgr_data._runtime.figures import literal, new_figure
-from ccgr_data.studies.tables import ScoreTable, Value
+from ccgr_data._runtime.tables import Table, Value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,19 +15,19 @@ _LINES = ("ko-", "ks--", "k^:")
 _BAR = 0.38
 
 
-def bars(table: ScoreTable) -> "Figure":
-    """A group of bars for each line, with intervals."""
-    figure, axes = _page(table, max(6, 1.5 + 0.55 * len(table.lines)))
-    for column, (name, shade) in enumerate(zip(table.columns, _SHADES, strict=False)):
-        places, values = [], []
-        for row, value in _series(table, column):
-            present = [n for n, other in enumerate(table.lines[row].values) if other]
-            places.append(row + _BAR * (present.index(column) - (len(present) - 1) / 2))
-            values.append(value)
-        heights = [value.percent for value in values]
+def bars(table: Table) -> "Figure":
+    """A group of bars for each row, with intervals."""
+    figure, axes = _page(table, max(6, 1.5 + 0.55 * len(table.rows)))
+    columns = _columns(table)
+    for (name, values), shade in zip(columns.items(), _SHADES, strict=False):
+        places = []
+        for row in values:
+            present = [other for other in columns if row in columns[other]]
+            places.append(row + _BAR * (present.index(name) - (len(present) - 1) / 2))
+        heights = [value.percent for value in values.values()]
         axes.bar(places, heights, _BAR, color=shade, edgecolor="k", linewidth=0.5, label=name)
-        axes.vlines(places, *zip(*map(_span, values), strict=True), color="k", linewidth=1)
-    names = [literal(line.labels[0]) for line in table.lines]
+        axes.vlines(places, *_spans(values), color="k", linewidth=1)
+    names = [literal(str(row[0])) for row in table.rows]
     is_long = max(map(len, names)) > 4
     axes.set_xticks(
         range(len(names)), names, rotation=40 * is_long, ha="right" if is_long else "center"
@@ -37,34 +36,40 @@ def bars(table: ScoreTable) -> "Figure":
     return figure
 
 
-def curves(table: ScoreTable) -> "Figure":
-    """A curve for each column, with its interval as a band. The lines' labels are numbers."""
+def curves(table: Table) -> "Figure":
+    """A curve for each column, with its interval as a band. The rows' names are numbers."""
     figure, axes = _page(table, 6)
-    for column, (name, style) in enumerate(zip(table.columns, _LINES, strict=False)):
-        points = {int(table.lines[row].labels[0]): value for row, value in _series(table, column)}
-        lows, highs = zip(*map(_span, points.values()), strict=True)
-        axes.fill_between(list(points), lows, highs, color="k", alpha=0.12, linewidth=0)
-        percents = [value.percent for value in points.values()]
-        axes.plot(list(points), percents, style, markersize=3, label=name)
+    for (name, values), style in zip(_columns(table).items(), _LINES, strict=False):
+        places = [int(str(table.rows[row][0])) for row in values]
+        axes.fill_between(places, *_spans(values), color="k", alpha=0.12, linewidth=0)
+        percents = [value.percent for value in values.values()]
+        axes.plot(places, percents, style, markersize=3, label=name)
     axes.locator_params("x", integer=True)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
-def _page(table: ScoreTable, width: float) -> tuple["Figure", "Axes"]:
+def _page(table: Table, width: float) -> tuple["Figure", "Axes"]:
     figure = new_figure(width, 4.2)
     axes = figure.subplots()
     figure.suptitle(literal(table.title))
     axes.set_title(fill(" ".join(table.notes), int(14 * width)), fontsize=8)
-    axes.set(xlabel=table.labels[0], ylabel="probes matched at rank 1 (%)", ylim=(0, 102))
+    axes.set(xlabel=table.headings[0], ylabel="probes matched at rank 1 (%)", ylim=(0, 102))
     axes.set_axisbelow(True)
     axes.grid(axis="y", color="0.88")
     return figure, axes
 
 
-def _series(table: ScoreTable, column: int) -> Iterator[tuple[int, Value]]:
-    return ((row, value) for row, line in enumerate(table.lines) if (value := line.values[column]))
+def _columns(table: Table) -> dict[str, dict[int, Value]]:
+    """The figures under each heading, by the number of their row."""
+    columns = zip(table.headings, zip(*table.rows, strict=True), strict=True)
+    return {
+        heading: values
+        for heading, cells in columns
+        if (values := {row: cell for row, cell in enumerate(cells) if isinstance(cell, Value)})
+    }
 
 
-def _span(value: Value) -> tuple[float, float]:
-    return value.interval or (value.percent, value.percent)
+def _spans(values: dict[int, Value]) -> tuple[list[float], list[float]]:
+    spans = [value.interval or (value.percent, value.percent) for value in values.values()]
+    return [low for low, _ in spans], [high for _, high in spans]

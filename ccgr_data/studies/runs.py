@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import pyarrow as pa
 from pydantic import JsonValue
 
-from ccgr_data.evaluation.provenance import CCGR, Provenance, differences
+from ccgr_data.errors import UsageError
+from ccgr_data.evaluation.protocols import is_ccgr
+from ccgr_data.evaluation.provenance import Provenance, differences
 from ccgr_data.evaluation.report import files
 from ccgr_data.evaluation.report.intervals import Tally
-from ccgr_data.evaluation.report.metrics import tallies
-from ccgr_data.evaluation.report.report import AnyReport, DatasetReport, read_report
+from ccgr_data.evaluation.report.report import AnyReport, read_report
+from ccgr_data.evaluation.report.scores import tallies
 from ccgr_data.evaluation.run.record import ValidationScores
 
 
@@ -22,21 +25,23 @@ class Result(NamedTuple):
     folder: Path
     report: AnyReport
     tallies: dict[str, Tally]
-    probes: int
     subjects: frozenset[object]  #: those who have probes
 
     @classmethod
     def read(cls, folder: Path) -> "Result":
         report = read_report(folder)
-        table = report.per_probe
+        if not (table := report.per_probe):
+            raise UsageError(
+                f"A comparison needs each probe's result, which release 0.1.0 did not save in "
+                f"{folder}. Score it again: ccgr evaluate EMBEDDINGS_OR_RUN --out {folder}"
+            )
         light = report.model_copy(update={"per_probe": table.schema.empty_table()})
         subjects = frozenset(table["subject"].unique().to_pylist())
-        return cls(folder, light, tallies(table), len(table), subjects)
+        return cls(folder, light, named_tallies(table), subjects)
 
-    @property
-    def dataset(self) -> str:
-        """CCGR, or the name of another dataset's protocol."""
-        return self.report.protocol if isinstance(self.report, DatasetReport) else CCGR
+
+def named_tallies(table: pa.Table) -> dict[str, Tally]:
+    return {str(measure): tally for measure, tally in tallies(table).items()}
 
 
 @dataclass
@@ -62,8 +67,9 @@ class ComparedRun:
                     else None
                 )
                 settings |= {name: value} if nested is None else nested
+        plain = min(filter(is_ccgr, self.results), default=None)
         for dataset, result in self.results.items():
-            prefix = "" if dataset.startswith(CCGR) else f"{dataset}."
+            prefix = "" if dataset == plain else f"{dataset}."
             settings[f"{prefix}metric"] = result.report.metric
             settings[f"{prefix}flatten"] = result.report.flatten
         return settings
@@ -132,7 +138,7 @@ def _read_run(folder: Path, name: str) -> ComparedRun:
     if (record := files.read_run(folder)) is None:
         result = Result.read(folder)
         origin = result.report.provenance
-        run = ComparedRun(name, origin, results={result.dataset: result})
+        run = ComparedRun(name, origin, results={result.report.benchmark: result})
         source = files.run_of(folder, origin)
         if source and (reason := files.stale_reason(source, origin)):
             run.notes.append(f"The scores of {name} are not its run's latest: they {reason}.")
@@ -143,10 +149,12 @@ def _read_run(folder: Path, name: str) -> ComparedRun:
         origin, place = result.report.provenance, Path(name) / result.folder.relative_to(folder)
         if reason := files.stale_reason(folder, origin):
             run.notes.append(f"The scores in {place.as_posix()} are left out: they {reason}.")
-        elif result.dataset in run.results:
-            run.notes.append(f"{place.as_posix()} is left out: it repeats {result.dataset}.")
+        elif result.report.benchmark in run.results:
+            run.notes.append(
+                f"{place.as_posix()} is left out: it repeats {result.report.benchmark}."
+            )
         else:
-            run.results[result.dataset] = result
+            run.results[result.report.benchmark] = result
             run.provenance = run.provenance or origin
     if record.digest or not run.provenance:
         scored = run.provenance
@@ -157,7 +165,11 @@ def _read_run(folder: Path, name: str) -> ComparedRun:
 
 
 def _saved_results(run: Path) -> Iterator[Result]:
-    """The run's own report, then every other in its folder, with the usual place of each first."""
-    folders = sorted(path.parent for path in run.rglob(files.SCORES))
-    results = [Result.read(one) for one in folders if one == run or not files.read_run(one)]
-    yield from sorted(results, key=lambda one: (one.folder != run, one.folder.name != one.dataset))
+    """The run's own report, then those in the folders inside it, unless those are runs too."""
+    if (run / files.SCORES).is_file():
+        yield Result.read(run)
+    others = {path.parent for path in run.rglob(files.RUN_JSON)} - {run}
+    paths = (path for path in run.glob(f"*/**/{files.SCORES}") if others.isdisjoint(path.parents))
+    inner = [Result.read(path.parent) for path in sorted(paths)]
+    # Of two reports on one dataset, the one in its usual folder counts.
+    yield from sorted(inner, key=lambda result: result.folder.name != result.report.folder_name)

@@ -1,10 +1,13 @@
 """The protocols by brute force, straight from their definitions, and data to try them on."""
 
+import json
 from itertools import product
 from statistics import fmean
 
 import numpy as np
 import pytest
+
+from ccgr_data.evaluation.run.record import Run
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 WALKS = ("NM1", "NM2", "BG", "BG-TC")
@@ -108,3 +111,12 @@ def check(report, expected, tolerance=1e-9):
             assert found.keys() == value.keys(), name
             found, value = [found[key] for key in value], list(value.values())
         assert found == value or np.allclose(found, value, 0, tolerance), (name, found, value)
+
+
+def write_run(folder, recipe=(), **fields):
+    """A run's record, as far as reports and comparisons read it."""
+    recipe = {"model": "mine", "modality": "pose", **dict(recipe)}
+    record = Run(**{"digest": "abc123", "step": 4, "dataset": "ccgr", "recipe": recipe} | fields)
+    folder.mkdir(exist_ok=True)
+    (folder / "run.json").write_text(json.dumps({"format": 4} | record.model_dump(mode="json")))
+    return record

@@ -3,8 +3,7 @@ import pytest
 from PIL import Image
 
 from ccgr_data import CCGR, evaluate
-from ccgr_data.catalog.selection import Selection
-from ccgr_data.evaluation import Provenance, load_embeddings, save_embeddings
+from ccgr_data.evaluation import Protocol, Provenance, load_embeddings, save_embeddings
 from ccgr_data.evaluation.report.failures import worst_probes
 from tests.evaluation import reference
 from tests.evaluation.reference import make
@@ -14,7 +13,7 @@ def test_retrievals_worst_probes_have_the_highest_ranks(tmp_path):
     embeddings, keys = make()
     report = evaluate(embeddings, keys, gallery=keys[::3])
     rows = {row["key"]: row for row in report.per_probe.to_pylist() if row["walk"] == "BG"}
-    failures = worst_probes(report, tmp_path, Selection(covariates="BG"), 1000)
+    failures = worst_probes(report, tmp_path, {"covariates": "BG"}, 1000)
     ranks = sorted((row["rank"] for row in rows.values() if row["rank"] > 1), reverse=True)
     assert [rows[failure.probe]["rank"] for failure in failures] == ranks != []
     assert all(f.wrong == rows[f.probe]["nearest"] and f.true[:4] == f.probe[:4] for f in failures)
@@ -26,7 +25,7 @@ def test_a_grids_worst_probes_stand_beside_their_nearest_in_other_views(protocol
     save_embeddings(tmp_path / "embeddings.npz", [embeddings], keys)
     report, matrix = evaluate(embeddings, keys, protocol), reference.distances(embeddings)
     share = {row["key"]: row[f"rank1_{protocol}"] for row in report.per_probe.to_pylist()}
-    failures = worst_probes(report, tmp_path, Selection(), 10)
+    failures = worst_probes(report, tmp_path, {}, 10)
     assert [share[f.probe] for f in failures] == sorted(s for s in share.values() if s is not None)[
         :10
     ]
@@ -36,6 +35,25 @@ def test_a_grids_worst_probes_stand_beside_their_nearest_in_other_views(protocol
         order = [n for n in order if n[1] == ("BG" if walk == "NM1" else "NM1") and n[2] != view]
         assert true.split("/") == next(names for names in order if names[0] == subject)
         assert wrong.split("/") == next(names for names in order if names[0] != subject)
+
+
+def test_a_cross_view_probe_stands_beside_its_matches_in_its_worst_view(tmp_path, monkeypatch):
+    monkeypatch.setattr("ccgr_data.evaluation.retrieval.block_rows", lambda values: 7)
+    embeddings, keys = make(fill=1)
+    protocol = Protocol(name="lab", gallery="NM*", probes={"one": "BG", "both": "BG*"})
+    report, matrix = evaluate(embeddings, keys, protocol), reference.distances(embeddings)
+    share = {row["key"]: row["rank1"] for row in report.per_probe.to_pylist()}
+    failures = worst_probes(report, tmp_path, {}, 1000)
+    assert [share[f.probe] for f in failures] == sorted(s for s in share.values() if s < 100) != []
+    for probe, wrong, true, _ in failures:
+        order = [keys[row] for row in np.argsort(matrix[keys.index(probe)]) if "NM" in keys[row]]
+        views = set(reference.VIEWS) - {probe.split("/")[2]}
+        subjects = {view: [key[:4] for key in order if key.endswith(view)] for view in views}
+        ranks = {view: found.index(probe[:4]) for view, found in subjects.items()}
+        in_view = [key for key in order if key.split("/")[2] == true.split("/")[2]]
+        assert (wrong, true) == (in_view[0], in_view[max(ranks.values())]) and true[:4] == probe[:4]
+    chosen = worst_probes(report, tmp_path, {"conditions": "BG-*", "views": "overhead"}, 1000)
+    assert set(chosen) == {f for f in failures if f.probe.endswith("BG-TC/overhead")} != set()
 
 
 def test_the_command_draws_from_the_store_that_was_embedded(ccgr, root, tmp_path):

@@ -15,17 +15,16 @@ from ccgr_data.evaluation import (
     save_embeddings,
     score_run,
 )
-from tests.evaluation.reference import make
+from tests.evaluation.reference import make, write_run
 
 EMBEDDINGS, KEYS = make()
-NOW = {"digest": "abc123", "scored_step": 4}
 
 
 def make_run(folder, **changes):
     fields = {"digest": "abc123", "step": 4, "run": str(folder), "recipe": {"steps": 4}} | changes
     origin = Provenance(model="m", modality="pose", **fields)
     save_embeddings(folder / "embeddings.npz", [EMBEDDINGS], KEYS, provenance=origin)
-    (folder / "run.json").write_text(json.dumps(NOW))
+    write_run(folder)
     return score_run(folder)
 
 
@@ -49,15 +48,15 @@ def test_every_file_has_the_digest_and_step(tmp_path):
 @pytest.mark.parametrize(
     ("summary", "message"),
     [
-        (NOW | {"scored_step": 40}, "of step 4, and the run is now at step 40"),
-        (NOW | {"digest": "other"}, "other code, settings or data"),
-        ({"recipe": {"steps": 40}}, "steps were changed"),  # as 0.2.0 wrote it
+        ({"step": 40}, "of step 4, and the run is now at step 40"),
+        ({"digest": "other"}, "other code, settings or data"),
+        ({"digest": "", "recipe": {"steps": 40}}, "steps were changed"),  # as before 0.3.0
     ],
 )
 def test_old_results_are_refused_or_named(summary, message, ccgr, tmp_path, no_plots):
     run, elsewhere = tmp_path / "run", tmp_path / "elsewhere"
     make_run(run).save(elsewhere)
-    (run / "run.json").write_text(json.dumps(summary))
+    write_run(run, **summary)
     for load in (load_report, load_embeddings, score_run):
         with pytest.raises(UsageError, match=message):
             load(run)
@@ -72,19 +71,12 @@ def test_old_results_are_refused_or_named(summary, message, ccgr, tmp_path, no_p
         assert (result.code, message in " ".join((result.out + result.err).split())) == (code, True)
 
 
-@pytest.mark.parametrize(
-    "summary",
-    [
-        NOW,
-        {"recipe": {"steps": 4}},  # as 0.1.0 wrote it
-        {"recipe": {"steps": 4}, "validation": [], "start": None, "extensions": []},  # and 0.2.0
-        {"recipe": {"steps": 4}, "validation": [3, 7]},
-        {"another": "tool's"},
-    ],
-)
-def test_an_earlier_releases_results_stay_current(summary, tmp_path, no_plots):
+def test_results_without_a_digest_stay_current(tmp_path, no_plots):
     report = make_run(tmp_path, digest=None)
-    (tmp_path / "run.json").write_text(json.dumps(summary))
+    assert load_report(tmp_path) == report
+    write_run(tmp_path, {"steps": 4}, digest="")
+    assert load_report(tmp_path) == report
+    (tmp_path / "run.json").write_text(json.dumps({"another": "tool's"}))
     assert load_report(tmp_path) == report
 
 

@@ -21,7 +21,9 @@ def device(request):
 def test_float32_distances_are_right_to_a_millionth(kind, device):
     embeddings, _ = make(kind=kind, shape=(256, 16))
     rows = np.arange(len(embeddings))
-    points = Points(embeddings, rows, str, cosine=False, flatten=False, device=torch.device(device))
+    points = Points(
+        embeddings, rows, str, metric="euclidean", flatten=False, device=torch.device(device)
+    )
     a, b = (distances.read_block(points, some, torch.float32) for some in (rows[:40], rows[40:]))
     found = distances.distances(distances.factors(a, left=True), distances.factors(b, left=False))
     ratios = found.cpu().numpy() / reference.distances(embeddings)[:40, 40:]

@@ -181,8 +181,9 @@ def test_faulty_data_is_named(change, message):
         ({"metric": "manhattan"}, "Unknown metric"),
         ({"device": "gpu"}, "cpu, cuda or cuda:N"),
         ({"device": "cuda:99"}, "GPU"),
+        ({"gallery": []}, "empty list"),
         ({"protocol": "retrieval"}, "needs a gallery"),
-        ({"gallery": ["0999/BG/L1-000"]}, "0 of the"),
+        ({"gallery": ["0999/BG/L1-000"]}, "None of the listed gallery sequences"),
         ({"gallery": ["0601/BG/L1-000"], "one_probe": True}, "not both"),
     ],
 )

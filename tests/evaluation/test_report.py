@@ -8,12 +8,14 @@ import pytest
 from PIL import Image
 
 from ccgr_data import catalog, evaluate
+from ccgr_data.catalog import paper, probes
 from ccgr_data.catalog.keys import CELLS
-from ccgr_data.evaluation import Provenance, test_set
-from ccgr_data.evaluation.report import published
+from ccgr_data.datasets.ccgr import CCGR
+from ccgr_data.evaluation import Provenance
 from tests.evaluation.reference import make
 
 TEST = np.array([subject.id for subject in catalog.SUBJECTS if subject.split == "test"])
+WHOLE_MINI = {"caveat": None, "dataset": "ccgr-mini", "benchmark": "ccgr-mini"}
 
 
 @pytest.fixture(scope="module")
@@ -38,16 +40,19 @@ def test_a_subset_is_never_shown_beside_the_paper(report, capsys):
 def test_the_full_test_set_is_shown_beside_the_paper_unless_synthetic(report, capsys):
     text = shown(report.model_copy(update={"caveat": None}), capsys)
     assert f"BG {report.by_probe['BG']:.1f} 64.9 75.4 86.1" in text
-    assert "GaitBase, parsing 48.1 62.0 67.7 79.6" in text and "not comparable" not in text
+    assert (
+        "GaitBase, parsing CCGR's authors 48.1 62.0 67.7 79.6" in text
+        and "not comparable" not in text
+    )
 
     assert f"overhead {report.by_view['overhead']:.1f} 2.0 8.4 32.0" in text
     assert all(word in text for word in ("GEINet", "CSTL", "GaitGraph2", "corrections"))
 
     text = shown(report.model_copy(update={"caveat": None, "synthetic": True}), capsys)
-    assert "the data is synthetic" in text and "GaitBase" not in text
+    assert "the test data is synthetic" in text and "GaitBase" not in text
 
-    mini = evaluate(*make(), one_probe=True).model_copy(update={"caveat": None})
-    assert "DeepGaitV2, parsing 50.43 46.53 24.43" in shown(mini, capsys)
+    mini = evaluate(*make(), one_probe=True).model_copy(update=WHOLE_MINI)
+    assert "DeepGaitV2, parsing CCGR's authors 50.43 46.53 24.43" in shown(mini, capsys)
 
 
 @pytest.mark.parametrize("others", [{"caveat": None}, {"synthetic": True}])
@@ -77,27 +82,27 @@ def test_other_training_subjects_are_no_caveat(trained_on, seen):
 def test_what_counts_as_the_full_test_set():
     everything = (TEST[:, None] * CELLS + np.arange(CELLS)).ravel()
     full = everything[np.random.default_rng(0).random(len(everything)) < 0.91]
-    assert test_set.grid_caveat(full) is None
-    assert "398 of the 399" in test_set.grid_caveat(full[full // CELLS != 700])
-    assert "cells" in test_set.grid_caveat(full[full % CELLS != 5])
-    assert "only" in test_set.grid_caveat(full[::2])
-    assert "training split" in test_set.grid_caveat(np.append(full, CELLS))
+    assert probes.grid_caveat(full) is None
+    assert "398 of the 399" in probes.grid_caveat(full[full // CELLS != 700])
+    assert "cells" in probes.grid_caveat(full[full % CELLS != 5])
+    assert "only" in probes.grid_caveat(full[::2])
+    assert "training split" in probes.grid_caveat(np.append(full, CELLS))
 
-    mini = full[::33]
-    assert test_set.retrieval_caveat(mini, mini[:795]) is None
-    assert "Mini's has 795" in test_set.retrieval_caveat(mini, mini[:400])
-    assert "more than" in test_set.retrieval_caveat(full, mini[:795])
+    mini = np.sort(np.random.default_rng(0).choice(full, 19_700, replace=False))
+    assert probes.mini_caveat(mini, 795) is None
+    assert "Mini's has 795" in probes.mini_caveat(mini, 400)
+    assert "more than" in probes.mini_caveat(full, 795)
+    assert "32 of 33 views" in probes.mini_caveat(mini[mini % 33 != 4], 795)
+    assert "only" in probes.mini_caveat(mini[np.arange(len(mini)) % 10 < 7], 795)
 
 
 def test_the_published_tables_agree_with_each_other():
-    assert list(published.BY_PROBE) == [walk.name for walk in catalog.WALKS]
-    assert list(published.BY_VIEW) == [view.name for view in catalog.VIEWS]
-    views = np.mean(list(published.BY_VIEW.values()), 0)
-    assert views == pytest.approx(published.BY_PROBE["NM2"], abs=0.3)
-    easy = fmean(row[1] for walk, row in published.BY_PROBE.items() if walk != "NM1")
-    assert easy == pytest.approx(
-        published.FULL.by_source[published.AUTHORS]["DeepGaitV2", "silhouette"][1], abs=0.1
-    )
+    assert list(paper.BY_PROBE) == [walk.name for walk in catalog.WALKS]
+    assert list(paper.BY_VIEW) == [view.name for view in catalog.VIEWS]
+    views = np.mean(list(paper.BY_VIEW.values()), 0)
+    assert views == pytest.approx(paper.BY_PROBE["NM2"], abs=0.3)
+    easy = fmean(row[1] for walk, row in paper.BY_PROBE.items() if walk != "NM1")
+    assert easy == pytest.approx(CCGR.published[0].rows["DeepGaitV2", "silhouette"][1], abs=0.1)
 
 
 def test_save_writes_csv_and_pictures(report, tmp_path):

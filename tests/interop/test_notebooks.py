@@ -125,7 +125,7 @@ def test_html_has_the_figures_and_caveats_and_names_stay_text(tmp_path, monkeypa
     report = evaluate(*make(), one_probe=one_probe, provenance=origin)
     report.save(tmp_path)
     own, compared = report._repr_html_(), compare([tmp_path], names=["<i>&"])._repr_html_()
-    assert all(f">{value:.2f}</td>" in own for value in report.headline.values())
+    assert all(f">{value:.2f} (" in own for value in report.headline.values())
     assert all(f">{value:.1f}</td>" in own for value in report.by_view.values())
     assert all("trained on 2 of the 9 subjects" in page for page in (own, compared))
     assert "&lt;script&gt;" in compared and "&lt;i&gt;&amp;" in compared

@@ -1,8 +1,8 @@
 import csv
-import json
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import numpy as np
@@ -11,10 +11,14 @@ import pytest
 
 from ccgr_data import UsageError, evaluate
 from ccgr_data._runtime.latex import _SYMBOLS
+from ccgr_data.catalog import VIEWS
+from ccgr_data.datasets import DATASETS
 from ccgr_data.evaluation import Protocol, Provenance, save_embeddings
 from ccgr_data.studies import compare
 from tests import processes
-from tests.evaluation.reference import make
+from tests.evaluation.reference import make, write_run
+from tests.evaluation.test_other_datasets import perfect, whole
+from tests.evaluation.test_report import WHOLE_MINI
 
 EMBEDDINGS, KEYS = make(subjects=20)
 
@@ -88,15 +92,15 @@ def test_another_gallery_of_the_same_size_is_refused(run):
 
 @pytest.mark.parametrize("form", ["markdown", "latex", "csv"])
 def test_published_rows_appear_only_where_comparable(run, form):
-    whole = {"caveat": None}
-    folders = [run("a", update=whole), run("b", update=whole | {"test_set": "lacks a few"})]
+    complete = {"caveat": None}
+    folders = [run("a", update=complete), run("b", update=complete | {"test_set": "lacks a few"})]
     text = compare(folders, tables=[5, 6, 7]).text(form)
     assert all(word in text for word in ("CSTL", "42.5", "later corrections", "64.9", "32.0"))
-    text = compare([run("mini", update=whole, one_probe=True)]).text(form)
+    text = compare([run("mini", update=WHOLE_MINI, one_probe=True)]).text(form)
     assert "46.53" in text and re.search(r"Table 1.*BiggerGait \(grouped\), rgb.*87\.8", text)
     assert re.search(r"project page.*GaitMax, rgb.*83\.6", text)
 
-    text = compare([folders[0], run("leak", update=whole, trained_on=(601,))]).text(form)
+    text = compare([folders[0], run("leak", update=complete, trained_on=(601,))]).text(form)
     assert "(leak): the model trained on 1 of the 20" in text and "CSTL" not in text
 
 
@@ -133,14 +137,11 @@ def test_the_command(run, ccgr, tmp_path):
         assert ccgr("compare", *folders, *wrong).code == 2
 
 
-def trained(folder, seed=0, step=9, validation=None, scored=True, **settings):
-    """A run's folder, as far as a comparison reads it. Returns the provenance of its results."""
-    settings = {"model": "mine", "modality": "pose", "seed": seed, "code": "v1"} | settings
-    summary = {"digest": f"of-{folder.name}", "scored_step": step, "settings": settings}
-    folder.mkdir()
-    (folder / "run.json").write_text(json.dumps(summary | {"validation": validation}))
-    known = {"digest": summary["digest"], "step": step, "recipe": settings, "run": str(folder)}
-    origin = Provenance(model="mine", modality="pose", **known)
+def trained(folder, seed=0, step=9, validation=None, scored=True, dataset="ccgr", **settings):
+    """A run's folder. Returns the provenance of its results."""
+    fields = {"digest": f"of-{folder.name}", "step": step, "validation": validation}
+    record = write_run(folder, {"seed": seed, "code": "v1"} | settings, dataset=dataset, **fields)
+    origin = record.provenance(synthetic=False, run=str(folder))
     if scored:
         evaluate(EMBEDDINGS, KEYS, provenance=origin).save(folder)
     return origin
@@ -151,7 +152,7 @@ def test_other_code_or_transforms_get_rows_that_show_the_difference(run, tmp_pat
     for seed, (name, settings) in enumerate(changes.items()):
         trained(tmp_path / name, seed, **settings)
     comparison = compare([tmp_path / name for name in changes])
-    assert {line.labels[0]: line.labels[2] for line in comparison.tables[-1].lines} == {
+    assert {row[0]: row[2] for row in comparison.tables[-1].rows} == {
         "a (2 seeds)": "seed=[0, 1], code=v1",
         "b": "seed=2, code=v2",
         "c": "seed=3, code=v1, transform=flip, args.n=2",
@@ -181,18 +182,82 @@ def test_the_cross_dataset_table(run, ccgr, tmp_path):
         ccgr("evaluate", tmp_path / "lab.npz", "--protocol", tmp_path / "lab.json", *out)
     folders = [tmp_path / name for name in ("a", "b", "c", "b-lab")]
     table = compare(folders).tables[0]
-    assert table.columns == ["CCGR rank-1 hard", "CCGR rank-1 easy", "lab NM", "lab BG"]
+    assert table.headings[3:] == ["CCGR rank-1 hard", "CCGR rank-1 easy", "lab NM", "lab BG"]
     expected = evaluate(EMBEDDINGS, KEYS, lab).rank1["BG"]
-    found = {labels[0]: values[3] and values[3].percent for labels, values in table.lines}
+    found = {row[0]: row[-1] and row[-1].percent for row in table.rows}
     assert found == {"a": expected, "b": expected, "c": None}
     rank5 = evaluate(EMBEDDINGS, KEYS, lab).rank5
     assert f"| rank-5 | b | {rank5['NM']:.1f} | {rank5['BG']:.1f} |" in compare(folders).text(
         "markdown"
     )
 
-    (tmp_path / "a/run.json").write_text(json.dumps({"digest": "of-a", "scored_step": 20}))
+    write_run(tmp_path / "a", digest="of-a", step=20)
     table = compare(folders).tables[0]
-    assert not any(table.lines[0].values) and "a/lab are left out" in " ".join(table.notes)
+    assert not any(table.rows[0][3:]) and "a/lab are left out" in " ".join(table.notes)
+
+
+def test_any_dataset_may_be_the_home_one_and_every_report_in_a_run_is_found(run, tmp_path):
+    mini = replace(DATASETS["ccgr-mini"], partition=DATASETS["ccgr"].partition)
+    keys = whole("casia-b")
+    for name, home in (("a", "casia-b"), ("b", "ccgr-mini")):
+        origin = trained(tmp_path / name, scored=False, dataset=home)
+        reports = [
+            perfect(keys, dataset=DATASETS["casia-b"], provenance=origin),
+            evaluate(EMBEDDINGS, KEYS, dataset=mini, gallery=KEYS[::3], provenance=origin),
+            perfect(keys[:330], dataset=DATASETS["casia-b*"], provenance=origin),
+        ]
+        for report in reports:
+            report.save(
+                tmp_path / name / ("" if report.dataset == home else f"x/{report.folder_name}")
+            )
+    trained(tmp_path / "a/inner")
+    comparison = compare([tmp_path / "a", tmp_path / "b"], tables=[7])
+    across, home = comparison.tables[:2]
+    assert across.headings[2:6] == ["trained on", "CASIA-B NM", "CASIA-B BG", "CASIA-B CL"]
+    assert {"CCGR-Mini rank-1", "CCGR-Mini mAP", "CASIA-B* CL"} < set(across.headings)
+    assert [row[2] for row in across.rows] == ["CASIA-B", "CCGR-Mini"]
+    assert all(all(row) for row in across.rows) and len(across.headings) == 11
+    assert [row[2] for row in home.rows] == ["CASIA-B", "CCGR-Mini", "CASIA-B"]
+    published = r"published (OpenGait's model zoo) & GaitBase, silhouette & CASIA-B & 97.6 & 94.0"
+    assert published in comparison.text("latex")
+    assert "Table 7: views, rank-1, on CCGR-Mini" in comparison.text("latex")
+
+
+def test_sparse_retrieval_is_taken_for_mini_and_a_dense_grid_is_not():
+    keys = [f"{601 + n}/{walk}/{VIEWS[n].name}" for n in range(9) for walk in ("BG", "CL")]
+    assert perfect(keys, gallery=keys[::2]).benchmark_title == "CCGR-Mini"
+    assert perfect(KEYS, gallery=KEYS[::2]).benchmark_title == "CCGR"
+
+
+@pytest.mark.parametrize(
+    ("contents", "is_refused"),
+    [
+        ([{"pose": "1"}, {"pose": "1"}, {}], False),
+        ([{"pose": "1"}, {"silhouette": "2"}, {"pose": "1", "silhouette": "2"}], False),
+        ([{"pose": "1"}, {"pose": "replaced"}], True),
+        ([{"silhouette": "2"}, {"pose": "1"}, {"pose": "replaced", "silhouette": "2"}], True),
+    ],
+)
+def test_other_contents_are_another_test_set(run, contents, is_refused):
+    origins = [Provenance(model="m", modality=",".join(one), contents=one) for one in contents]
+    folders = [run(str(n), update={"provenance": origin}) for n, origin in enumerate(origins)]
+    if is_refused:
+        with pytest.raises(UsageError, match=r"one test set.* different pose data of CCGR"):
+            compare(folders)
+    else:
+        assert len(compare(folders).entries) == len(contents)
+
+
+def test_seeds_that_compute_differently_get_rows_of_their_own(run):
+    def seed(number, loss):
+        fingerprint = {"loss": {"values": [loss], "tolerance": 1e-3}}
+        origin = Provenance(
+            model="m", modality="pose", recipe={"seed": number}, fingerprint=fingerprint
+        )
+        return run(str(number), update={"provenance": origin})
+
+    entries = compare([seed(0, 1.0), seed(1, 1.0001), seed(2, 1.1)]).entries
+    assert [entry.name for entry in entries] == ["0 (2 seeds)", "2"]
 
 
 def test_two_protocols_of_one_name_are_not_compared(run):

@@ -1,6 +1,5 @@
 """`ccgr show RUN`: which store it draws from, and which scores it accepts."""
 
-import json
 import shutil
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 from ccgr_data import CCGR
 from ccgr_data.evaluation import Provenance, load_embeddings, save_embeddings
 from ccgr_data.roots import recorded_root
+from tests.evaluation.reference import write_run
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def run(root, tmp_path):
         run / "embeddings.npz", [embeddings], keys, gallery=keys[::2], provenance=origin
     )
     load_embeddings(run).evaluate().save(run)
-    (run / "run.json").write_text(json.dumps({"digest": "a", "scored_step": 4}))
+    write_run(run, digest="a")
     return run
 
 
@@ -44,7 +44,7 @@ def test_a_recorded_store_that_is_still_there_outranks_ccgr_root(root, uneven, m
 
 
 def test_scores_of_an_earlier_step_are_refused(run, ccgr, tmp_path):
-    (run / "run.json").write_text(json.dumps({"digest": "a", "scored_step": 40}))
+    write_run(run, digest="a", step=40)
     result = ccgr("show", run, "--out", tmp_path / "a.png")
     assert result.code == 2 and "the run is now at step 40" in result.err
     assert not (tmp_path / "a.png").exists()

@@ -1,26 +1,22 @@
 """A run's worst probes, each with its nearest wrong match and its nearest true one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ccgr_data._runtime.files import AnyPath
-from ccgr_data.catalog.hashing import mix
-from ccgr_data.catalog.keys import format_key, parse_key, unpack
-from ccgr_data.catalog.selection import Selection
+from ccgr_data._runtime.hashing import mix
+from ccgr_data.datasets.ccgr import EASY, REFERENCE_WALK
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.evaluation.cross_view import NM1
 from ccgr_data.evaluation.embeddings_file import Embeddings, load_embeddings
-from ccgr_data.evaluation.report.metrics import LABELS
-from ccgr_data.evaluation.report.probes import codes_of
-from ccgr_data.evaluation.report.report import CCGRReport, load_report
+from ccgr_data.evaluation.keys import number_keys
+from ccgr_data.evaluation.report.report import GridReport, Report
+from ccgr_data.evaluation.report.scores import LABELS
 from ccgr_data.evaluation.scoring import retrieval_scores
-from ccgr_data.evaluation.test_set import sequence_codes
 
 
 class Failure(NamedTuple):
@@ -32,51 +28,60 @@ class Failure(NamedTuple):
     result: str
 
 
-def load_ccgr_report(folder: AnyPath) -> CCGRReport:
-    """`load_report`, for a report whose probes are in a store."""
-    if not isinstance(report := load_report(folder), CCGRReport):
-        raise UsageError(
-            f"Only CCGR's probes can be drawn, and {folder} is scored by {report.protocol}. "
-            "Each probe's result is in its probes.parquet."
-        )
-    return report
-
-
-def worst_probes(report: CCGRReport, run: Path, selection: Selection, limit: int) -> list[Failure]:
+def worst_probes(
+    report: Report, run: Path, filters: Mapping[str, Any], limit: int
+) -> list[Failure]:
     """The selected probes that failed, worst first. Easy and hard need the run's embeddings."""
-    table = report.probes_in(selection)
+    columns, is_grid = report.per_probe.column_names, isinstance(report, GridReport)
+    if not report.per_probe or ("rank1" in columns and "worst_true" not in columns):
+        raise UsageError(
+            f"An earlier release scored {run}, and did not record the probes' matches. "
+            f"Score it again: ccgr evaluate EMBEDDINGS_OR_RUN --out {run}"
+        )
+    table = report.probes_in(filters)
     # Many probes fail equally, and in key order they would all be one subject's.
-    table = table.take(np.argsort(mix(0, codes_of(table))))
-    if report.protocol == "retrieval":
+    table = table.take(np.argsort(mix(0, np.arange(len(table)))))
+    if is_grid:
+        return list(islice(_cell_failures(report, table, load_embeddings(run)), limit))
+    if "rank1" in columns:
+        worst = _by_share(table, "").filter(pc.field("worst_true").is_valid())
+        matches, result = ("worst_wrong", "worst_true"), "rank-1 {rank1:.0f}%"
+    else:
         worst = table.filter(pc.field("rank") > 1).sort_by([("rank", "descending")])
-        return [
-            Failure(row["key"], row["nearest_wrong"], row["nearest_true"], f"rank {row['rank']}")
-            for row in worst.slice(0, limit).to_pylist()
-        ]
-    return list(islice(_grid_failures(report, table, load_embeddings(run)), limit))
+        matches, result = ("nearest_wrong", "nearest_true"), "rank {rank}"
+    # A probe may be in several probe sets.
+    firsts = np.sort(np.unique(worst["key"].to_numpy(), return_index=True)[1])
+    return [
+        Failure(row["key"], row[matches[0]], row[matches[1]], result.format(**row))
+        for row in worst.take(firsts[:limit]).to_pylist()
+    ]
 
 
-def _grid_failures(report: CCGRReport, table: pa.Table, stored: Embeddings) -> Iterator[Failure]:
-    """A probe has many galleries. The matches shown are from the other views of one walk: NM1."""
-    figure = f"rank1_{report.protocol}"
-    order = [(figure, "ascending"), (f"rank5_{report.protocol}", "ascending")]
-    worst = table.filter(pc.field(figure) < 100).sort_by(order)
+def _by_share(table: pa.Table, suffix: str) -> pa.Table:
+    """The probes that miss in some gallery, from those that hit the fewest."""
+    missed = table.filter(pc.field(f"rank1{suffix}") < 100)
+    return missed.sort_by([(f"rank1{suffix}", "ascending"), (f"rank5{suffix}", "ascending")])
+
+
+def _cell_failures(report: Report, table: pa.Table, stored: Embeddings) -> Iterator[Failure]:
+    """A probe has many galleries. The matches shown are from the other views of one walk."""
+    figure, worst = f"rank1_{report.protocol}", _by_share(table, f"_{report.protocol}")
     if stored.provenance != report.provenance:
         raise DataError("The report is not that of the embeddings beside it. Score them again.")
-    codes = sequence_codes(stored.keys)
-    subjects, walks, views = unpack(codes)
+    space, codes = number_keys(stored.keys, ccgr=True)
+    subjects, walks, views = space.unpack(codes)
+    reference = space.number("condition", REFERENCE_WALK)
     for key, share in zip(worst["key"], worst[figure], strict=True):
-        code = parse_key(key.as_py())
-        subject, walk, view = unpack(code)
+        code = space.parse(key.as_py())
+        subject, walk, view = space.unpack(code)
         if code not in codes:
             raise DataError(f"The report has {key}, and the embeddings do not. Score them again.")
         elsewhere = (walks != walk) & (views != view)
-        own_walks = walks[elsewhere & (subjects == subject)]
-        if NM1 not in own_walks and (report.protocol == "easy" or not len(own_walks)):
+        enrolled = walks[elsewhere & (subjects == subject)]
+        if reference not in enrolled and (report.protocol == EASY.name or not len(enrolled)):
             continue  # its subject is in no gallery, so there is no true match to show
-        gallery = np.flatnonzero(
-            elsewhere & (walks == (NM1 if NM1 in own_walks else own_walks.min()))
-        )
+        shown_walk = reference if reference in enrolled else enrolled.min()
+        gallery = np.flatnonzero(elsewhere & (walks == shown_walk))
         if (subjects[gallery] == subject).all():
             continue
         [found] = retrieval_scores(
@@ -87,5 +92,6 @@ def _grid_failures(report: CCGRReport, table: pa.Table, stored: Embeddings) -> I
             metric=report.metric,
             flatten=report.flatten,
         ).per_probe.to_pylist()
-        wrong, true = (format_key(codes[gallery[found[f"nearest_{n}"]]]) for n in ("wrong", "true"))
-        yield Failure(key.as_py(), wrong, true, f"{LABELS[figure]} {share.as_py():.0f}%")
+        wrong, true = (codes[gallery[found[name]]] for name in ("nearest_wrong", "nearest_true"))
+        result = f"{LABELS[figure]} {share.as_py():.0f}%"
+        yield Failure(key.as_py(), space.format(wrong), space.format(true), result)

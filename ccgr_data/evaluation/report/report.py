@@ -1,85 +1,219 @@
 """The result of `evaluate`. Every figure is in percent."""
 
 import json
-from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
-from pydantic import Field, JsonValue
-from rich.console import Console
-from rich.table import Table
+from pydantic import ConfigDict, Field, JsonValue
+from pydantic_core import to_jsonable_python
 
 from ccgr_data._runtime.figures import PICTURE_FORMATS, can_draw
 from ccgr_data._runtime.files import AnyPath, user_path
+from ccgr_data._runtime.names import Record, choose
 from ccgr_data._runtime.ranks import current_rank
+from ccgr_data._runtime.tables import Table, csv_text, html_page, show
 from ccgr_data.catalog import COVARIATES
-from ccgr_data.catalog.names import choose
 from ccgr_data.catalog.presets import preset_mask
-from ccgr_data.catalog.selection import Selection
+from ccgr_data.catalog.probes import codes_of, people_of
+from ccgr_data.catalog.selection import GridSelection
+from ccgr_data.datasets import DATASETS, DatasetInfo
+from ccgr_data.datasets.ccgr import EASY, HARD, RETRIEVAL
+from ccgr_data.datasets.protocol import CCGR_PROTOCOLS
+from ccgr_data.datasets.published import Published
 from ccgr_data.evaluation.provenance import Provenance
-from ccgr_data.evaluation.report import files, plots, published, tables
-from ccgr_data.evaluation.report.metrics import LABELS, Group, Matrix, RetrievalScores, Scores
-from ccgr_data.evaluation.report.probes import codes_of, people_of
+from ccgr_data.evaluation.report import files, plots, tables, upgrade
+from ccgr_data.evaluation.report.intervals import Interval
+from ccgr_data.evaluation.report.scores import Group, Measure, Score
+from ccgr_data.evaluation.report.views import Breakdown, Curve, Groups, Headline, Matrix, View
+from ccgr_data.keys import KeySpace
+from ccgr_data.selection import Selection
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 #: One figure, or one for each probe set.
 BySet = dict[str, float] | float | None
+#: The breakdowns that are saved as files of their own.
+_MATRICES = ("walk_pairs", "view_pairs")
+
+
+class Scores(Record):
+    """What every scoring gives. `scores` has every figure, and the other members are its views."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, ignored_types=(View,))
+
+    scores: tuple[Score, ...] = Field(repr=False)
+    per_probe: pa.Table = Field(repr=False, exclude=True)
+    probes: int
+    gallery: int | None = None
+    skipped: int = Field(default=0, description="Probes with no true match under retrieval.")
+
+    @property
+    def measures(self) -> dict[Measure, Score]:
+        """The rows of the headline figures."""
+        return {score.measure: score for score in self.scores if not score.by}
+
+    @property
+    def headline(self) -> dict[str, float]:
+        """The main figures. That of a probe set has a name such as "rank1 CL"."""
+        return {str(measure): score.percent for measure, score in self.measures.items()}
+
+    @property
+    def intervals(self) -> dict[str, Interval]:
+        """95%, of each headline figure."""
+        return {str(name): one.interval for name, one in self.measures.items() if one.interval}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the matrices and `per_probe`, as `ccgr evaluate --json` prints it."""
+        members = {name: one for cls in type(self).__mro__ for name, one in vars(cls).items()}
+        names = [name for name, one in members.items() if isinstance(one, View)]
+        views = {
+            name: getattr(self, name) for name in [*names, "intervals"] if name not in _MATRICES
+        }
+        return self.model_dump(mode="json", exclude={"scores"}) | to_jsonable_python(views)
+
+    def __str__(self) -> str:
+        lines = []
+        for measure, score in self.measures.items():
+            span = (
+                " (95% interval {:.2f} to {:.2f})".format(*score.interval) if score.interval else ""
+            )
+            lines.append(f"{measure.label} {score.percent:.2f}%{span}")
+        return "\n".join([self._title(), *lines, *self._notes()])
+
+    def _repr_html_(self) -> str:
+        summary = tables.headline_table(self._title(), self.measures.values())
+        return html_page([summary, *self._tables()], self._notes())
+
+    def _title(self) -> str:
+        return "Scores"
+
+    def _notes(self) -> Iterator[str]:
+        """What a reader must know about the figures."""
+        if self.skipped:
+            yield f"Skipped {self.skipped:,} probe(s) that have no true match in the gallery."
+
+    def _tables(self) -> Iterator[Table]:
+        yield from ()
+
+
+class RetrievalScores(Scores):
+    """Retrieval with any labels."""
+
+    rank1 = Headline[float]()
+    rank5 = Headline[float]()
+    rank10 = Headline[float]()
+    map = Headline[float]()
+    minp = Headline[float]()
+    minp_authors = Headline[float]()  #: by the formula behind CCGR's published figures
+    cmc = Curve()  #: rank-1, rank-2 and so on, up to rank 100
+
+    def _title(self) -> str:
+        return f"{super()._title()}: {self.probes:,} probes, {self.gallery:,} in the gallery"
 
 
 class Report(Scores):
     """What every protocol reports."""
 
-    #: The fields that are saved as files of their own.
-    MATRICES: ClassVar[tuple[str, ...]] = ()
-
     protocol: str
+    dataset: str = Field(description="As `--dataset` names it, or else the protocol's name.")
+    benchmark: str = Field(description="`dataset`, with `+PROTOCOL` if that is not its own.")
     metric: Literal["euclidean", "cosine"]
     flatten: bool
-    precision: Literal["float32", "float64"]
+    precision: Literal["float32", "float64"] | None
     subjects: int
     sequences: int
-    synthetic: bool
+    left_out: int = Field(default=0, description="Embedded subjects outside the test set.")
+    unmatched: int = Field(default=0, description="Sequences whose condition fits no pattern.")
+    filters: dict[str, list[JsonValue]] = Field(default={}, description="What chose the probes.")
+    synthetic: bool = Field(description="Of the test data.")
     test_set: str = Field(repr=False, description="A digest of the probes' and gallery's keys.")
-    caveat: str | None = Field(
-        description="How the test set differs from the whole one, if it does."
+    rules: str | None = Field(default=None, repr=False, description="A digest of the protocol.")
+    caveat: str | None = Field(description="How the test set differs from the whole one.")
+    provenance: Provenance | None = Field(default=None, repr=False)
+    seen_subjects: int | None = Field(
+        default=None, description="How many of the subjects the model trained on, if known."
     )
-    provenance: Provenance | None = Field(repr=False)
+
+    @property
+    def contents(self) -> dict[str, str]:
+        """A digest of the embedded sequences for each modality, where it is known."""
+        return self.provenance.contents if self.provenance else {}
 
     @property
     def leak(self) -> str | None:
         """In words, that the model trained on subjects who are scored here, if it did."""
-        return None
+        if not self.seen_subjects:
+            return None
+        return f"the model trained on {self.seen_subjects} of the {self.subjects} subjects"
 
     @property
     def caveats(self) -> list[str]:
         """Every reason why these figures cannot be compared with the published ones."""
-        synthetic = "the data is synthetic" if self.synthetic else None
-        return [reason for reason in (self.leak, synthetic, self.caveat) if reason]
+        origin = self.provenance
+        transform = origin and origin.test_transform
+        reasons = (
+            self.leak,
+            self.synthetic and "the test data is synthetic",
+            origin and origin.synthetic_training and "the model trained on synthetic data",
+            transform and f"the test data went through {transform}, which is not the run's own",
+            self.caveat,
+            self.filters and f"the probes are chosen by {', '.join(self.filters)}",
+        )
+        return [reason for reason in reasons if isinstance(reason, str) and reason]
 
     @property
     def comparable(self) -> bool:
         """Whether these figures can be compared with the published ones."""
         return not self.caveats
 
-    def to_dict(self) -> dict[str, Any]:
-        """Everything but the matrices and `per_probe`, as `ccgr evaluate --json` prints it."""
-        fields = self.model_dump(mode="json", exclude=set(self.MATRICES))
-        return fields | {"comparable": self.comparable, "caveats": self.caveats}
+    @property
+    def published(self) -> tuple[Published, ...]:
+        """The published scores on this dataset, if these figures can be compared with them."""
+        known = DATASETS.get(self.benchmark)
+        return known.published if known and self.comparable else ()
 
-    def __str__(self) -> str:
-        return "\n".join([self._title(), super().__str__(), *self._notes()])
+    @property
+    def benchmark_title(self) -> str:
+        """Such as "CCGR-Mini", or "CASIA-B (lab)" under a protocol that is not the dataset's."""
+        title = dataset_title(self.dataset)
+        return title if self.benchmark == self.dataset else f"{title} ({self.protocol})"
+
+    @property
+    def folder_name(self) -> str:
+        """Where a run keeps this report, unless it is the one on the run's own test set."""
+        return DatasetInfo(name=self.benchmark, title="").folder_name
+
+    @property
+    def heading(self) -> str:
+        """The dataset and its protocol, in words."""
+        name = self.protocol.capitalize() if self.protocol in CCGR_PROTOCOLS else self.protocol
+        if self.protocol == self.dataset:
+            return f"{dataset_title(self.dataset)} protocol"
+        return f"{dataset_title(self.dataset)}, {name} protocol"
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"comparable": self.comparable, "caveats": self.caveats}
+
+    def subset(self, **filters: object) -> Group:
+        """The figures of the probes that pass the filters, with no new scoring.
+
+        report.subset(containing="CL", age=">60").headline
+        """
+        return Group.of(self.probes_in(filters))
+
+    def probes_in(self, filters: Mapping[str, Any]) -> pa.Table:
+        """The rows of `per_probe` that pass the filters."""
+        space = KeySpace.of((keys := self.per_probe["key"]).to_pylist())
+        selection = Selection(space, dict(filters), test=space.subjects)
+        return self.per_probe.filter(selection.mask(space.parse_all(keys)))
 
     def show(self) -> None:
         """Print the tables. Under torchrun, only rank 0 does."""
         if current_rank().rank == 0:
-            console = Console(markup=False, highlight=False, emoji=False)
-            for table in self._all_tables():
-                console.print(table, "")
-            console.print(str(self), soft_wrap=True)
+            show(*self._tables(), str(self))
 
     def save(self, folder: AnyPath, pictures: str = "png") -> list[Path]:
         """Write JSON, CSV, `probes.parquet` and, if matplotlib is installed, PNG or PDF pictures.
@@ -91,88 +225,65 @@ class Report(Scores):
             return []
         # These go in every row, so that no selection of rows loses them.
         stamp = self.provenance.stamp() if self.provenance else {}
-        scores = tables.csv_text(list(self._score_rows()), caveats="; ".join(self.caveats), **stamp)
-        texts = {"scores.csv": scores}
-        for name in self.MATRICES:
-            if matrix := getattr(self, name):
-                rows = tables.matrix_rows(matrix)
-                texts[f"{name}.csv"] = tables.csv_text(rows, caveats=self.leak, **stamp)
+        rows = tables.score_rows(self.scores)
+        texts = {"scores.csv": csv_text(rows, caveats="; ".join(self.caveats), **stamp)}
+        for name, matrix in self._matrices().items():
+            texts[f"{name}.csv"] = csv_text(tables.matrix_rows(matrix), caveats=self.leak, **stamp)
         texts[files.SCORES] = json.dumps(self.to_dict(), indent=2) + "\n"
         figures = {f"{name}.{ending}": plot for name, plot in self._plots()} if can_draw() else {}
-        fields = self.model_dump_json()
+        fields = json.dumps(
+            {"format_version": upgrade.FORMAT_VERSION, **self.model_dump(mode="json")}
+        )
         return files.write_report(user_path(folder), fields, self.per_probe, texts, figures, stamp)
 
-    def _score_rows(self) -> Iterator[tables.Row]:
-        yield "figure", "name", "percent", "low", "high"
-        for figure, value in self.headline.items():
-            name, _, probe_set = figure.partition(" ")
-            yield name, probe_set, value, *self.intervals.get(figure, ("", ""))
+    def _matrices(self) -> dict[str, dict[str, dict[str, float]]]:
+        return {name: matrix for name in _MATRICES if (matrix := getattr(self, name, None))}
 
     def _plots(self) -> Iterator[tuple[str, "Figure"]]:
-        for name in self.MATRICES:
-            if matrix := getattr(self, name):
-                yield name, plots.heat_map(name, matrix, self.caveats)
-
-    def _html(self) -> Iterator[str]:
-        yield from super()._html()
-        yield from map(tables.as_html, self._all_tables())
-
-    def _all_tables(self) -> Iterator[Table]:
-        return self._tables()
+        for name, matrix in self._matrices().items():
+            yield name, plots.heat_map(name, matrix, self.caveats)
+        if curve := getattr(self, "cmc", None):
+            yield "cmc", plots.cmc_curve(curve, self.caveats)
 
     def _title(self) -> str:
         return (
-            f"{tables.protocol_title(self.protocol)} on {self.sequences:,} "
-            f"{'synthetic ' if self.synthetic else ''}sequences of {self.subjects} subjects "
+            f"{self.heading} on {self.sequences:,} {'synthetic ' if self.synthetic else ''}"
+            f"sequences of {self.subjects:,} subjects "
             f"({self.metric}, {'flattened' if self.flatten else 'by parts'})"
         )
 
     def _notes(self) -> Iterator[str]:
+        if self.left_out:
+            yield f"Left out {self.left_out:,} subject(s) who are not in the test set."
+        if self.unmatched:
+            yield f"Left out {self.unmatched:,} sequence(s) whose condition fits no probe set."
+        if self.filters:
+            subjects = len(self.per_probe["subject"].unique())
+            yield f"The filters chose {self.probes:,} probes of {subjects} subject(s)."
+        yield from super()._notes()
         if not self.comparable:
             yield f"This score is not comparable with the paper's: {'; '.join(self.caveats)}."
 
-    @abstractmethod
-    def _tables(self) -> Iterator[Table]: ...
+    def _tables(self) -> Iterator[Table]:
+        for table in self._breakdowns():
+            if table.rows:
+                yield table._replace(notes=[self.leak]) if self.leak else table
+        if self.published:
+            yield tables.published_table(self.published, self.measures)
+
+    def _breakdowns(self) -> Iterator[Table]:
+        yield from ()
 
 
 class CCGRReport(Report):
     """What CCGR's three protocols report."""
 
-    #: The fields that give rank-1 by covariate, view and so on.
-    BREAKDOWNS: ClassVar[tuple[str, ...]] = ()
+    by_age = Groups()
+    by_gender = Groups()
 
-    protocol: Literal["easy", "hard", "retrieval"]
-    filters: dict[str, list[JsonValue]] = Field(description="The filters that chose the probes.")
-    seen_subjects: int | None = Field(
-        description="How many of the subjects the model trained on. None means unknown."
-    )
-    by_age: dict[str, Group] = Field(repr=False)
-    by_gender: dict[str, Group] = Field(repr=False)
-
-    @property
-    def leak(self) -> str | None:
-        if not self.seen_subjects:
-            return None
-        return f"the model trained on {self.seen_subjects} of the {self.subjects} subjects"
-
-    @property
-    def caveats(self) -> list[str]:
-        filtered = [f"the probes are chosen by {', '.join(self.filters)}"] if self.filters else []
-        return super().caveats + filtered
-
-    def subset(self, **filters: object) -> Group:
-        """The figures of the probes that pass the filters, with no new scoring.
-
-        report.subset(containing="CL", age=">60").headline
-        """
-        return Group.of(self.probes_in(Selection(**filters)))
-
-    def probes_in(self, selection: Selection) -> pa.Table:
-        """The selected rows of `per_probe`."""
-        codes = codes_of(self.per_probe)
-        return self.per_probe.filter(
-            selection.mask(codes, people_of(self.per_probe), lambda: codes)
-        )
+    def probes_in(self, filters: Mapping[str, Any]) -> pa.Table:
+        selection = GridSelection(dict(filters), people_of(self.per_probe))
+        return self.per_probe.filter(selection.mask(codes_of(self.per_probe)))
 
     def covariate_curve(self) -> dict[int, Group]:
         """Figure 9: for each N that adds probes, the figures of the preset `covariates-N`."""
@@ -183,119 +294,74 @@ class CCGRReport(Report):
                 curve[count], before = Group.of(self.per_probe.filter(chosen)), chosen.sum()
         return curve
 
-    def _score_rows(self) -> Iterator[tables.Row]:
-        yield from super()._score_rows()
-        for field in self.BREAKDOWNS:
-            yield from (
-                (field, name, value, "", "") for name, value in getattr(self, field).items()
-            )
-        for field, groups in (("by_age", self.by_age), ("by_gender", self.by_gender)):
-            for name, group in groups.items():
-                for figure, value in group.headline.items():
-                    yield f"{figure}_{field}", name, value, *group.intervals.get(figure, ("", ""))
-
-    def _all_tables(self) -> Iterator[Table]:
-        people = {"age group": self.by_age, "gender": self.by_gender}
-        for table in (*self._tables(), *tables.group_tables(people)):
-            table.caption = self.leak or table.caption
-            yield table
-
-    def _notes(self) -> Iterator[str]:
-        if self.filters:
-            subjects = len(self.per_probe["subject"].unique())
-            yield f"The filters chose {len(self.per_probe):,} probes of {subjects} subject(s)."
-        yield from super()._notes()
+    def _breakdowns(self) -> Iterator[Table]:
+        is_retrieval = self.protocol == RETRIEVAL.name
+        yield from tables.ccgr_tables(self.scores, is_retrieval, self.comparable)
+        yield tables.group_table("age group", self.by_age)
+        yield tables.group_table("gender", self.by_gender)
 
 
 class GridReport(CCGRReport):
     """Easy or hard. The hard figures are None under easy; the easy ones are None without NM1."""
 
-    BREAKDOWNS = ("by_probe", "by_gallery", "by_view")
-    MATRICES = ("walk_pairs", "view_pairs")
-
-    rank1_easy: float | None = None
-    rank1_hard: float | None = None
-    rank5_easy: float | None = None
-    rank5_hard: float | None = None
-    by_probe: dict[str, float] = Field(repr=False, description="Each probe walk against NM1.")
-    by_gallery: dict[str, float] = Field(repr=False, description="All other walks against each.")
-    by_view: dict[str, float] = Field(repr=False, description="NM2 at each view against NM1.")
-    walk_pairs: Matrix = Field(repr=False, description="Rank-1 of [probe walk][gallery walk].")
-    view_pairs: Matrix = Field(repr=False, description="Rank-1 of [NM2's view][NM1's view].")
-
-    def _tables(self) -> Iterator[Table]:
-        yield from tables.walk_tables(self.by_probe, beside_paper=self.comparable)
-        if self.by_view:
-            yield tables.view_table("Table 7: views, rank-1 of NM2 against NM1", self.by_view)
-        if self.comparable:
-            yield tables.published_view_table(self.by_view)
-            yield tables.published_table(self.headline, published.FULL)
+    rank1_easy = Headline[float | None]()
+    rank1_hard = Headline[float | None]()
+    rank5_easy = Headline[float | None]()
+    rank5_hard = Headline[float | None]()
+    by_probe = Breakdown()  #: each probe walk against NM1
+    by_gallery = Breakdown()  #: all other walks against each
+    by_view = Breakdown()  #: NM2 at each view against NM1
+    walk_pairs = Matrix()  #: rank-1 of [probe walk][gallery walk]
+    view_pairs = Matrix()  #: rank-1 of [NM2's view][NM1's view]
 
 
 class RetrievalReport(RetrievalScores, CCGRReport):
     """Retrieval on CCGR's keys."""
 
-    BREAKDOWNS = ("by_covariate", "by_group", "by_view", "by_layer")
-
-    by_covariate: dict[str, float] = Field(repr=False)
-    by_group: dict[str, float] = Field(repr=False)
-    by_view: dict[str, float] = Field(repr=False)
-    by_layer: dict[str, float] = Field(repr=False)
-
-    def _tables(self) -> Iterator[Table]:
-        yield tables.covariate_table(self.by_covariate, self.by_group)
-        yield tables.view_table("Rank-1 by the probe's view", self.by_view, self.by_layer)
-        if self.comparable:
-            yield tables.published_table(self.headline, published.MINI)
-
-    def _plots(self) -> Iterator[tuple[str, "Figure"]]:
-        yield "cmc", plots.cmc_curve(self.cmc, self.caveats)
+    by_covariate = Breakdown()
+    by_group = Breakdown()
+    by_view = Breakdown()
+    by_layer = Breakdown()
 
 
 class DatasetReport(Report):
-    """Another dataset. A figure is a dict by probe set, or a number if the probes were listed."""
+    """Another dataset. A figure is a dict by probe set, or a number if the one set has no name."""
 
-    rank1: BySet
-    rank5: BySet
-    rank10: BySet = None
-    map: BySet = None
-    minp: BySet = None
-    reid_rank1: BySet = None
-    reid_map: BySet = None
-    reid_minp: BySet = None
-    by_view: Matrix = Field(repr=False, description="Cross-view rank-1 of [probe set][probe view].")
-    rules: str = Field(repr=False, description="A digest of the protocol and its listed probes.")
-    skipped: int = Field(description="Probes that retrieval leaves out, for lack of a true match.")
-    left_out: int = Field(description="Embedded subjects who are not in the test set.")
-
-    @property
-    def headline(self) -> dict[str, float]:
-        """Every figure. That of a probe set has a name such as "rank1 CL"."""
-        figures = {name: getattr(self, name, None) for name in LABELS}
-        return {
-            f"{name} {probe_set}".rstrip(): value
-            for name, values in figures.items()
-            if values is not None
-            for probe_set, value in (values if isinstance(values, dict) else {"": values}).items()
-        }
+    rank1 = Headline[BySet]()
+    rank5 = Headline[BySet]()
+    rank10 = Headline[BySet]()
+    rank20 = Headline[BySet]()
+    map = Headline[BySet]()
+    minp = Headline[BySet]()
+    reid_rank1 = Headline[BySet]()
+    reid_map = Headline[BySet]()
+    reid_minp = Headline[BySet]()
+    by_view = Matrix("probe_set", "name")  #: cross-view rank-1 of [probe set][probe view]
 
     def to_dict(self) -> dict[str, Any]:
-        fields = super().to_dict()
-        return {name: v for name, v in fields.items() if v is not None or name not in LABELS}
+        """Without the figures that the protocol lacks."""
+        fields = super().to_dict().items()
+        return {name: v for name, v in fields if v is not None or name not in vars(DatasetReport)}
 
-    def _tables(self) -> Iterator[Table]:
-        if self.by_view:
-            yield tables.probe_set_table(self.by_view)
-
-    def _notes(self) -> Iterator[str]:
-        if self.left_out:
-            yield f"Left out {self.left_out:,} subject(s) who are not in the test set."
-        if self.skipped:
-            yield f"Retrieval skipped {self.skipped:,} probe(s) that have no true match."
-        yield from super()._notes()
+    def _breakdowns(self) -> Iterator[Table]:
+        yield tables.probe_set_table(self.by_view)
 
 
 AnyReport = GridReport | RetrievalReport | DatasetReport
+_KINDS: dict[str, type[AnyReport]] = {
+    EASY.name: GridReport,
+    HARD.name: GridReport,
+    RETRIEVAL.name: RetrievalReport,
+}
+
+
+def dataset_title(name: str) -> str:
+    return DATASETS[name].title if name in DATASETS else name
+
+
+def report_of(fields: Mapping[str, Any]) -> AnyReport:
+    """The class that has the views of this protocol's figures."""
+    return _KINDS.get(fields["protocol"], DatasetReport).model_validate(fields)
 
 
 def load_report(folder: AnyPath) -> AnyReport:
@@ -310,7 +376,5 @@ def load_report(folder: AnyPath) -> AnyReport:
 
 def read_report(folder: Path) -> AnyReport:
     """The report in this folder, whether or not it is current."""
-    kinds = {"easy": GridReport, "hard": GridReport, "retrieval": RetrievalReport}
-    with files.saved_fields(folder) as fields:
-        kind: type[AnyReport] = kinds.get(fields["protocol"], DatasetReport)  # type: ignore[assignment]
-        return kind.model_validate(fields)
+    with upgrade.current_fields(folder) as fields:
+        return report_of(fields)
