@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image, ImageChops, ImageFilter
 
 from ccgr_data.errors import DataError
 from ccgr_data.modalities.base import Array
@@ -14,8 +14,8 @@ from ccgr_data.sources.faults import BadFileError
 _NEARLY_EMPTY = 10_000  # OpenGait drops a raw mask whose pixels sum to this or less
 _FAINT, _HALF, _WHITE = 32, 127, 224
 _MOST_INDEXES = 16  # a mask with more shades than this has soft edges
-_MOST_SHADED = 0.25  # of the person's area, in a soft mask
-_FRAMES_JUDGED = 12
+_BLURS = (0, 1 / 64, 1 / 32, 1 / 20)  # of the person's height
+_MOST_SHADED = 1 / 3  # of the person's area
 
 
 class Mask(NamedTuple):
@@ -115,7 +115,8 @@ def _refuse_several_people(masks: Sequence[Mask], frames: Sequence[Array]) -> No
         if mask.lossy or np.count_nonzero(count) > _MOST_INDEXES:
             continue
         for shade in 1 + np.flatnonzero((count >= smallest)[1:-1]):
-            if 3 * np.count_nonzero(_density(frame == shade, 1) == 255) > count[shade]:
+            area = Image.fromarray((frame == shade) * np.uint8(255))
+            if 3 * area.filter(ImageFilter.BoxBlur(1)).histogram()[255] > count[shade]:
                 raise BadFileError(
                     mask.name,
                     "has a second index or colour in its walk, which may be another person. Keep "
@@ -124,25 +125,27 @@ def _refuse_several_people(masks: Sequence[Mask], frames: Sequence[Array]) -> No
 
 
 def _refuse_photographs(masks: Sequence[Mask], frames: Sequence[Array]) -> None:
-    """A soft mask has its greys along the outline, and a photograph has whole areas of them."""
-    step = -(-len(frames) // _FRAMES_JUDGED)
-    shaded, person = [], 0
-    for frame in frames[::step]:
-        height = int((frame > _FAINT).any(axis=1).sum())
-        is_grey = (frame > _FAINT) & (frame < _WHITE)
-        shaded.append(np.count_nonzero(_density(is_grey, max(2, height // 16)) > 180))
-        person += int(np.count_nonzero(frame > _HALF))
-    if sum(shaded) > _MOST_SHADED * person:
+    """A soft mask is close to a blurred black-and-white picture. A photograph is not."""
+    areas = [int(np.count_nonzero(frame > _FAINT)) for frame in frames]
+    shaded = list(map(_shaded_area, frames, areas))
+    if sum(shaded) > _MOST_SHADED * sum(areas):
         raise BadFileError(
-            masks[step * int(np.argmax(shaded))].name,
+            masks[np.argmax(shaded)].name,
             "has areas of many colours or greys, so it is a photograph and not a mask. Segment "
             "the person first, or read it as the modality rgb",
         )
 
 
-def _density(flags: Array, radius: int) -> Array:
-    """The share of true pixels in the square around each pixel, from 0 to 255."""
-    return np.asarray(Image.fromarray(flags * np.uint8(255)).filter(ImageFilter.BoxBlur(radius)))
+def _shaded_area(frame: Array, area: int) -> int:
+    """How many pixels differ from the frame's blurred outline, at the blur that suits it best."""
+    height, least = int((frame.max(axis=1) > _FAINT).sum()), frame.size
+    solid = Image.fromarray((frame > _WHITE // 2) * np.uint8(255))
+    for blur in _BLURS:
+        blurred = solid.filter(ImageFilter.GaussianBlur(blur * height)) if blur else solid
+        errors = ImageChops.difference(blurred, Image.fromarray(frame)).histogram()
+        if (least := min(least, sum(errors[_FAINT + 1 :]))) <= _MOST_SHADED * area:
+            break
+    return least
 
 
 def _without_specks(frame: Array) -> Array:
