@@ -68,8 +68,9 @@ class SequenceFolder(Dataset[Sample]):
         align = self.dataset.align if self.dataset and align is None else align
         self._reader = make_reader(**self._given, align=align)
         self._pattern, self._rank = files, given_rank(rank, world_size)
-        self._partition = Partition() if partition is None else read_partition(partition)
-        if partition is not None and not self._partition.test:
+        #: What the partition file lists. Empty if none was given.
+        self.partition = Partition() if partition is None else read_partition(partition)
+        if partition is not None and not self.partition.test:
             raise DataError(
                 f"{partition} needs a list named TEST_SET, of the test subjects' folders."
             )
@@ -83,7 +84,7 @@ class SequenceFolder(Dataset[Sample]):
     @property
     def probes(self) -> list[str] | None:
         """The keys that the partition's `PROBE_SET` names. None if there is no such list."""
-        if not (probes := set(self._partition.probes)):
+        if not (probes := set(self.partition.probes)):
             return None
         return [key for key in self.keys if key.replace("/", "-") in probes]
 
@@ -170,14 +171,14 @@ class SequenceFolder(Dataset[Sample]):
             stderr.print(f"Bad files left out: {len(faults):,}.{lines}")
 
     def _list(self) -> None:
-        test = set(self._partition.test)
+        test = set(self.partition.test)
         tree = list_tree(
             [Source(self.path)],
             self.dataset,
             files={self.modality: self._pattern} if self._pattern else {},
             subjects=test or None,
             only=self.modality,
-            skipped=set(self._partition.train) - test,
+            skipped=set(self.partition.train) - test,
         )
         if test:
             self._check_subjects(test, tree.subjects)

@@ -51,7 +51,7 @@ def prepare_walk(
         )
     with blaming("The walk"):
         is_array = isinstance(walk, Tensor | np.ndarray) and walk.dtype != np.dtype(object)
-        frames = as_array(walk) if is_array else frames_from(map(_opened, walk))
+        frames = as_array(walk) if is_array else frames_from(map(_opened, walk), "The walk")
         return as_tensor(reader, reader.prepare(frames))
 
 

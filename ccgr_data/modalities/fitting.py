@@ -125,10 +125,15 @@ def fit_stretched(clip: Array, ratios: Array, fit: Fit) -> Array:
     """Fit square crops `(T, 3, S, S)` by their true heights and widths, `(T, 2)`."""
     fitted = np.empty((len(clip), 3, *fit[:2]), np.uint8)
     frames = chain.from_iterable(interleaved(clip))
-    for frame, (height, width), slot in zip(frames, ratios.tolist(), fitted, strict=True):
+    for frame, (height, width), slot in zip(frames, bounded(ratios), fitted, strict=True):
         box = content_boxes([frame])[0] if fit.mode == "person" else None
         _keep_aspect([frame[box] if box else frame], fit, [slot], pixel=(height, width))
     return fitted
+
+
+def bounded(ratios: Array) -> list[tuple[int, int]]:
+    """Heights and widths, kept to a shape that takes little memory to restore."""
+    return [(height, min(width, 32 * height)) for height, width in np.maximum(ratios, 1).tolist()]
 
 
 def _keep_aspect(

@@ -45,7 +45,7 @@ def blaming(path: str) -> Iterator[None]:
     except OSError as error:
         if error.errno == errno.ENOMEM:  # not the file's fault
             raise MemoryError from None
-        raise BadFileError(path, f"cannot be read: {error.strerror}") from None
+        raise BadFileError(path, f"cannot be read: {error.strerror or error}") from None
 
 
 def printable(name: str) -> str:

@@ -1,7 +1,7 @@
 """Decoding a walk's files, and taking its frames from a program's values."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from ccgr_data.errors import DataError
 from ccgr_data.modalities.base import Array, without_loss
 from ccgr_data.sources.archives import Source, SourceEntry
 from ccgr_data.sources.faults import blaming
-from ccgr_data.sources.unpickle import load_array
+from ccgr_data.sources.unpickle import load_array, load_frames
 from ccgr_data.sources.walk_files import ARRAYS, PICTURES, VIDEOS, ending
 from ccgr_data.sources.walks import Walk
 from ccgr_data.store.format.limits import check_limits
@@ -26,6 +26,14 @@ class Frame(NamedTuple):
     content: Array | Image.Image
     name: str  #: for messages
     lossy: bool = False
+
+
+class Pixels(NamedTuple):
+    """A `Frame` once it is converted."""
+
+    array: Array
+    name: str
+    lossy: bool
 
 
 #: A whole walk as one array, or its frames one by one, which may differ in size.
@@ -45,13 +53,14 @@ def frames_in(walk: Walk) -> Frames:
     data, name = read_bytes(walk), walk.name
     if container := VIDEOS.get(walk.ending):
         return (Frame(pixels, name, lossy=True) for pixels in upright_frames(data, container))
-    return load_array(data)
+    frames = load_frames(data)
+    return frames_from(frames, name) if isinstance(frames, list) else frames
 
 
-def frames_from(values: Iterable[Any]) -> Iterator[Frame]:
+def frames_from(values: Iterable[Any], walk: str) -> Iterator[Frame]:
     """Arrays, tensors or Pillow's pictures. None stands for a frame with no detection."""
     for number, value in enumerate(values):
-        name = f"Frame {number} of the walk"
+        name = f"{walk} (frame {number})"
         if isinstance(value, Frame):
             yield value
         elif isinstance(value, Image.Image):
@@ -60,10 +69,24 @@ def frames_from(values: Iterable[Any]) -> Iterator[Frame]:
             yield Frame(as_array(value), name)
 
 
+def convert(frames: Iterable[Frame], function: Callable[[Frame], Array]) -> list[Pixels]:
+    """Convert the frames one by one, within the limits of one sequence."""
+    converted, size = [], 0
+    for frame in frames:
+        if 0 in getattr(frame.content, "shape", ()):  # what a segmenter gives for no detection
+            continue
+        with blaming(frame.name):
+            converted.append(Pixels(function(frame), frame.name, frame.lossy))
+        size += converted[-1].array.nbytes
+        check_limits(frames=len(converted), size=size)
+    if not converted:
+        raise DataError("holds zero frames")
+    return converted
+
+
 def as_array(value: Any) -> Array:
     if hasattr(value, "detach"):  # a tensor, perhaps on a GPU. NumPy has no bfloat16.
-        is_brain_float = str(value.dtype) == "torch.bfloat16"
-        value = (value.float() if is_brain_float else value).numpy(force=True)
+        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy(force=True)
     return np.asarray(value)
 
 

@@ -1,7 +1,6 @@
 """Finding the person in masks, however they were saved, and aligning those that are raw."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter
@@ -10,52 +9,33 @@ from ccgr_data.errors import DataError
 from ccgr_data.modalities.base import Array
 from ccgr_data.sources.alignment import align_mask
 from ccgr_data.sources.faults import BadFileError
+from ccgr_data.sources.frames import Pixels
 
 _NEARLY_EMPTY = 10_000  # OpenGait drops a raw mask whose pixels sum to this or less
-_FAINT, _HALF, _WHITE = 32, 127, 224
+_FEWEST_PIXELS = _NEARLY_EMPTY // 255 + 1
+_FAINT, _HALF, _WHITE = 32, 127, 224  # shades of grey
 _MOST_INDEXES = 16  # a mask with more shades than this has soft edges
 _BLURS = (0, 1 / 64, 1 / 32, 1 / 20)  # of the person's height
 _MOST_SHADED = 1 / 3  # of the person's area
 
 
-class Mask(NamedTuple):
-    """One frame, as uint8 `(H, W)`."""
-
-    pixels: Array
-    name: str  #: for messages
-    lossy: bool = False
-
-
-def grey_of(picture: Image.Image) -> Array:
-    """The alpha channel if it varies or is all transparent, and otherwise the grey values."""
-    # Segmenters write indexes with a palette of colours, which the alpha channel would merge.
-    if picture.has_transparency_data and not has_colour_palette(picture):
-        alpha = np.asarray(picture.convert("RGBA").getchannel("A"))
-        if alpha.min() < alpha.max() or not alpha.any():
-            return alpha
-    return np.asarray((picture.convert("RGBA") if picture.mode == "P" else picture).convert("L"))
-
-
-def has_colour_palette(picture: Image.Image) -> bool:
-    colours = np.reshape(picture.getpalette() or [], (-1, 3))
-    return picture.mode == "P" and bool(np.ptp(colours, axis=1).any())
-
-
-def silhouettes(masks: Sequence[Mask]) -> list[Array]:
+def silhouettes(masks: Sequence[Pixels]) -> list[Array]:
     """A walk's masks as white on black. The person is what differs from the border's shade."""
-    background = _background([mask.pixels for mask in masks])
+    background = _background([mask.array for mask in masks])
     contrast = np.abs(np.arange(256) - background)
-    counts = sum(np.array(Image.fromarray(mask.pixels).histogram()) for mask in masks)
-    total = np.bincount(contrast, counts, 256)
+    counts = np.array([Image.fromarray(mask.array).histogram() for mask in masks])
+    total = np.bincount(contrast, counts.sum(axis=0), 256)
     shades = np.flatnonzero(total)
     if not (peak := shades[-1]):
         raise DataError("shows no person: all of its pixels have one colour")
-    is_soft = not background and peak >= _WHITE and len(shades) > 2
-    person = 255 if is_soft else peak // 2 + 1 + total[peak // 2 + 1 :].argmax()
-    table = np.minimum(np.rint(contrast * 255 / person), 255).astype(np.uint8).tolist()
-    frames = [np.asarray(Image.fromarray(mask.pixels).point(table)) for mask in masks]
+    bright = np.where(np.arange(256) > peak // 2, total, 0).cumsum()
+    person = bright.searchsorted(0.9 * bright[-1])  # not the peak, which may be a codec's overshoot
+    is_soft = not background and peak >= _WHITE and len(shades) > 2  # so it keeps its values
+    scaled = contrast if is_soft else np.rint(contrast * 255 / person)
+    table = scaled.clip(max=255).astype(np.uint8).tolist()
+    frames = [np.asarray(Image.fromarray(mask.array).point(table)) for mask in masks]
     if len(shades) > 2:
-        _refuse_several_people(masks, frames)
+        _refuse_several_people(masks, counts, contrast / person)
         _refuse_photographs(masks, frames)
     # Lossy codecs leave ripples around a mask, which alignment would take for the person.
     return [
@@ -69,7 +49,7 @@ def is_prepared(masks: Array, size: tuple[int, int]) -> bool:
     if not is_aligned(masks, size) or masks.max() < _WHITE or _background([masks]):
         return False
     shades = np.count_nonzero(Image.fromarray(masks[len(masks) // 2]).histogram())
-    return not 2 < shades <= _MOST_INDEXES
+    return not 2 < shades <= _MOST_INDEXES  # such as a parsing map's classes
 
 
 def is_aligned(
@@ -106,31 +86,34 @@ def _background(frames: Sequence[Array]) -> int:
     return shade if is_flat else 0
 
 
-def _refuse_several_people(masks: Sequence[Mask], frames: Sequence[Array]) -> None:
-    """A picture of few shades holds indexes, and a solid area of a second one is someone else."""
-    counts = np.array([Image.fromarray(frame).histogram() for frame in frames])
-    person = counts[:, _HALF + 1 :].sum(axis=1).max()
-    smallest = np.where(np.arange(256) > _FAINT, 40, max(40, person // 10))
-    for mask, frame, count in zip(masks, frames, counts, strict=True):
+def _refuse_several_people(masks: Sequence[Pixels], counts: Array, contrast: Array) -> None:
+    """A picture of few shades holds indexes, and a solid area of a second one is someone else.
+
+    `counts` has each mask's histogram. `contrast` is 0 for the background and 1 for the person.
+    """
+    person = counts[:, contrast == 1].sum(axis=1).max()
+    smallest = np.where(contrast > _FAINT / 255, _FEWEST_PIXELS, max(_FEWEST_PIXELS, person // 10))
+    is_other = (counts >= smallest) & (contrast != 0) & (contrast != 1)
+    for mask, count, others in zip(masks, counts, is_other, strict=True):
         if mask.lossy or np.count_nonzero(count) > _MOST_INDEXES:
             continue
-        for shade in 1 + np.flatnonzero((count >= smallest)[1:-1]):
-            area = Image.fromarray((frame == shade) * np.uint8(255))
+        for shade in np.flatnonzero(others):
+            area = Image.fromarray((mask.array == shade) * np.uint8(255))
             if 3 * area.filter(ImageFilter.BoxBlur(1)).histogram()[255] > count[shade]:
                 raise BadFileError(
                     mask.name,
-                    "has a second index or colour in its walk, which may be another person. Keep "
-                    "one, as in `labels == 1`, or read body parts as the modality parsing",
+                    "has a second index or colour, which may be another person. Keep one in the "
+                    "whole walk, as in `labels == 1`, or read body parts as the modality parsing",
                 )
 
 
-def _refuse_photographs(masks: Sequence[Mask], frames: Sequence[Array]) -> None:
+def _refuse_photographs(masks: Sequence[Pixels], frames: Sequence[Array]) -> None:
     """A soft mask is close to a blurred black-and-white picture. A photograph is not."""
     areas = [int(np.count_nonzero(frame > _FAINT)) for frame in frames]
     shaded = list(map(_shaded_area, frames, areas))
     if sum(shaded) > _MOST_SHADED * sum(areas):
         raise BadFileError(
-            masks[np.argmax(shaded)].name,
+            masks[shaded.index(max(shaded))].name,
             "has areas of many colours or greys, so it is a photograph and not a mask. Segment "
             "the person first, or read it as the modality rgb",
         )

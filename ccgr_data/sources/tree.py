@@ -14,7 +14,7 @@ from ccgr_data.errors import UsageError
 from ccgr_data.sources.archives import Source, SourceEntry
 from ccgr_data.sources.clutter import SYNTHETIC_MARK, is_clutter
 from ccgr_data.sources.faults import gap, printable
-from ccgr_data.sources.walk_files import PICTURES, is_data
+from ccgr_data.sources.walk_files import ARRAYS, PICTURES, VIDEOS, is_data
 from ccgr_data.sources.walks import Claim, Patterns, Walk, choose_walk, pack, unpack
 from ccgr_data.store.format.manifest import Gap
 
@@ -22,6 +22,7 @@ from ccgr_data.store.format.manifest import Gap
 MAX_FILES = 100_000_000
 
 _LEVELS = "<subject>/<condition>/<view>/"
+_UNFINISHED = "is compressed or not fully downloaded"
 _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f]")
 
 #: For each folder of a source, its files of one modality, packed, and the patterns they match.
@@ -84,21 +85,27 @@ class _Lister:
         self.tree, self.source, self.patterns, self.subjects = tree, source, patterns, subjects
         self.is_synthetic = any((up / SYNTHETIC_MARK).exists() for up in source.path.parents[:3])
         self.example, self._path = "nothing", source.path_of
+        self.unfinished: list[str] = []  #: such as 090.pkl.gz and 090.pkl.part
 
     def add(self, only: str | None, skipped: Container[str]) -> None:
         found, default = self._scan(skipped), only or "silhouette"
         if default not in found and default not in self.patterns.given:
             found[default] = self._without_lone_pictures(found.pop(None, {}))
         ratios = found.pop("ratios", {}) if only != "ratios" else {}
-        has_walks = False
+        with_walks = set()
         for modality, folders in found.items():
             if modality and only in (None, modality):
                 for key, folder in self._keys(folders):
-                    has_walks = True
+                    with_walks.add(folder)
                     self._add_walk(modality, key, folder, folders, ratios)
             self._ignore(folders)
         self._ignore(ratios)
-        if not has_walks:
+        for name in self.unfinished:
+            if name.rpartition("/")[0] in with_walks:
+                self.tree.ignored.append(self._path(name))
+            else:
+                self.tree.faults.append(gap(self._path(name), _UNFINISHED))
+        if not with_walks:
             sought = " or ".join(self.patterns.given.values()) or "pickles or pictures"
             raise UsageError(
                 f"{self.source.path} has no {sought} in {_LEVELS} folders. It has {self.example}."
@@ -127,10 +134,12 @@ class _Lister:
                 is_hidden = any(is_clutter(part) for part in (*folders, name) if part != "..")
                 if entry.problem and not is_hidden:
                     self.tree.faults.append(gap(self._path(entry.name), entry.problem))
-                elif is_hidden or not is_data(name):
-                    self.tree.ignored.append(self._path(entry.name))
-                else:
+                elif not is_hidden and is_data(name):
                     yield entry
+                elif not is_hidden and len(folders) >= 3 and _has_extra_ending(name):
+                    self.unfinished.append(entry.name)
+                else:
+                    self.tree.ignored.append(self._path(entry.name))
 
     def _without_lone_pictures(self, folders: _Folders) -> _Folders:
         """A single picture is a walk only if it is numbered, and most walks are pictures too."""
@@ -150,31 +159,31 @@ class _Lister:
     def _keys(self, folders: _Folders) -> Iterator[tuple[str, str]]:
         """Each walk's key and folder. The subjects' folders are where most walks have them."""
         paths = {folder: _levels(folder, min(runs)[0]) for folder, runs in folders.items()}
-        tops = Counter(path[:-3] for path in paths.values() if len(path) >= 3)
-        if not tops:
+        depths = Counter(len(path) for path in paths.values() if len(path) >= 3)
+        if not depths:
             return
-        top = max(tops, key=lambda top: (tops[top], len(top)))
-        if any(len(other) == len(top) and other != top for other in tops):
-            raise UsageError(self._describe_extra_level(paths, top))
+        depth = max(sorted(depths), key=depths.__getitem__)
+        usual = [path for path in paths.values() if len(path) == depth]
+        top = usual[0][:-3]
+        if any(path[:-3] != top for path in usual):
+            raise UsageError(self._describe_extra_level(usual))
         for folder, path in paths.items():
-            if len(path) >= 3 and path[:-3] == top:
+            if len(path) == depth and path[:-3] == top:
                 yield "/".join(map(_as_name, path[-3:])), folder
             elif path != top[: len(path)] and not _is_one_picture(_best(folders[folder])):
                 cause = f"is not a {_LEVELS} folder of {self._path('/'.join(top))}"
                 self.tree.faults.append(gap(self._path(folder), cause))
 
-    def _describe_extra_level(
-        self, paths: Mapping[str, tuple[str, ...]], top: tuple[str, ...]
-    ) -> str:
-        alike = [path for path in paths.values() if len(path) == len(top) + 3]
-        start = next(n for n in range(len(top)) if len({path[n] for path in alike}) > 1)
-        first, last = (Counter(path[n] for path in alike) for n in (start, -1))
-        patterns = ", ".join(repr(f"{glob.escape(name)}/*") for name, _ in last.most_common(6))
+    def _describe_extra_level(self, paths: Sequence[tuple[str, ...]]) -> str:
+        example = min(paths)
+        start = next(n for n, name in enumerate(example) if any(path[n] != name for path in paths))
+        commonest = Counter(path[-1] for path in paths).most_common(8)
+        patterns = ", ".join(repr(f"{glob.escape(name)}/*") for name, _ in commonest)
         return printable(
-            f"{self._path('/'.join(top[:start]))} has more levels of folders than {_LEVELS}, as "
-            f"in {'/'.join(alike[0][start:])}. If the last level is a kind of file, choose one "
+            f"{self._path('/'.join(example[:start]))} has more levels of folders than {_LEVELS}, "
+            f"as in {'/'.join(example[start:])}. If the last level is a kind of file, choose one "
             f"with files= (--files): {patterns}. If the first level is extra, name the folders "
-            f"there instead, such as {self._path('/'.join((*top[:start], min(first))))}."
+            f"there instead, such as {self._path('/'.join(example[: start + 1]))}."
         )
 
     def _add_walk(
@@ -209,6 +218,10 @@ class _Lister:
 
 def _folder_of(entry: SourceEntry) -> str:
     return entry.name.rpartition("/")[0]
+
+
+def _has_extra_ending(name: str) -> bool:
+    return name.lower().rpartition(".")[0].endswith((*ARRAYS, *VIDEOS))
 
 
 def _levels(folder: str, claim: Claim) -> tuple[str, ...]:

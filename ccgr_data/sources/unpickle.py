@@ -87,6 +87,20 @@ def load_array(data: bytes) -> NDArray[Any]:
 
     A list of equal frames is stacked. A DataError's message reads on from the file's name.
     """
+    if not isinstance(frames := load_frames(data), list):
+        return frames
+    check_limits(size=len(frames) * frames[0].size * max(frame.itemsize for frame in frames))
+    for number, frame in enumerate(frames):
+        if frame.shape != frames[0].shape:
+            raise OtherFormError(
+                f"has frames of differing sizes: frame {number} is {frame.shape}, "
+                f"expected {frames[0].shape}"
+            )
+    return np.stack(frames)
+
+
+def load_frames(data: bytes) -> NDArray[Any] | list[NDArray[Any]]:
+    """The array, or the list of frames, in a file. A None among frames is left out."""
     if not data:
         raise DataError("is empty")
     if data[0] == 0 and data.count(0) == len(data):
@@ -147,23 +161,15 @@ def _screen(data: bytes) -> int | None:
     return None
 
 
-def _sequence(value: Any) -> NDArray[Any]:
+def _sequence(value: Any) -> NDArray[Any] | list[NDArray[Any]]:
     if isinstance(value, _Array) and isinstance(value.data, list):  # dtype=object
         value = value.data
     if not isinstance(value, list | tuple):
         return _build(value)
-    if not value:
-        raise OtherFormError("holds zero frames")
     check_limits(frames=len(value))
-    frames = [_build(frame) for frame in value]
-    check_limits(size=len(frames) * frames[0].size * max(frame.itemsize for frame in frames))
-    for number, frame in enumerate(frames):
-        if frame.shape != frames[0].shape:
-            raise OtherFormError(
-                f"has frames of differing sizes: frame {number} is {frame.shape}, "
-                f"expected {frames[0].shape}"
-            )
-    return np.stack(frames)
+    if not (frames := [_build(frame) for frame in value if frame is not None]):
+        raise OtherFormError("holds zero frames")
+    return frames
 
 
 def _build(array: Any) -> NDArray[Any]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 
 import numpy as np
 import pytest
@@ -13,37 +12,9 @@ from torch.utils.data import DataLoader
 from ccgr_data import DataError, UsageError, transforms
 from ccgr_data.interop import SequenceFolder, prepare_walk
 from ccgr_data.modalities import MODALITIES, Fit
+from tests.sources.saving import aligned, put, put_pictures, raw_masks
 
 KEYS = [f"{s}/{c}/{v}" for s in ("018", "075", "100") for c in ("bg-01", "nm-01") for v in ("018",)]
-
-
-def raw_masks(count=11, shape=(120, 160)):
-    """Each frame shows a figure of another width."""
-    masks = np.zeros((count, *shape), np.uint8)
-    for number, mask in enumerate(masks):
-        mask[20:90, 30 + number : 40 + 3 * number] = mask[10:20, 33 + number : 38 + number] = 255
-    return masks
-
-
-def aligned(key):
-    masks = np.zeros((4, 64, 64), np.uint8)
-    masks[..., 24:40] = 255
-    masks[..., 40] = np.random.default_rng(list(key.encode())).integers(0, 256, (4, 64))
-    return masks
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else pickle.dumps(content))
-    return path
-
-
-def put_pictures(folder, frames, name="{}.png", mode=None):
-    folder.mkdir(parents=True, exist_ok=True)
-    for number, frame in enumerate(frames, 1):
-        picture = Image.fromarray(frame)
-        (picture.convert(mode) if mode else picture).save(folder / name.format(number))
-    return folder
 
 
 def partition(tmp_path, **lists):
@@ -171,6 +142,14 @@ def test_ranks_get_each_walk_once(tree, monkeypatch, ranks):
         monkeypatch.setenv("RANK", str(rank))
         seen += [sample["key"] for sample in folder.samples()]
     assert sorted(seen) == KEYS
+
+
+def test_the_digest_follows_the_contents_and_not_the_place(tree, tmp_path):
+    digest = SequenceFolder(tree).contents_digest()
+    moved = tree.rename(tmp_path / "moved")
+    assert SequenceFolder(moved, frame_size=32).contents_digest() == digest
+    put(moved / KEYS[0] / "018.pkl", aligned("other"))
+    assert SequenceFolder(moved).contents_digest() != digest
 
 
 def test_a_model_sets_what_the_user_left_out(tree):

@@ -27,6 +27,7 @@ _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _VIDEO_CHUNK = re.compile(rb"\d\dd[bc]")
 _UNKNOWN_SIZE = 0xFFFFFFFF  # what a program that writes to a pipe leaves in a header
 _INDEX_ENTRY_SIZE = 16
+_SECONDS_UNCOUNTED = 0.2  # the last frame may not say how long it lasts
 
 
 def count_frames(member: Member) -> int:
@@ -261,7 +262,7 @@ def _check_duration(data: Member, container: str) -> None:
         packets = (packet for packet in video.demux() if packet.pts is not None)
         ends = ((packet.pts + (packet.duration or 0)) * packet.time_base for packet in packets)
         found, declared = float(max(ends, default=0)), (video.duration or 0) / 1e6
-        if found < declared - 2 / (stream.guessed_rate or 1):
+        if found < declared - _SECONDS_UNCOUNTED:
             raise DataError(f"is cut short: it has {found:.2f} of its {declared:.2f} seconds")
 
 
