@@ -8,6 +8,9 @@ import torch
 
 from ccgr_data import DataError, UsageError, transforms
 from ccgr_data.interop import prepare_walk
+from ccgr_data.training import embed_sequence
+from ccgr_data.training.models import GaitBase
+from tests import processes
 from tests.sources.saving import KEY, READERS, put, put_pictures, put_video, raw_masks
 
 MASKS = raw_masks(10)
@@ -126,3 +129,27 @@ def test_lists_and_tensors(tmp_path):
     assert len(prepare_walk([None, *COLOURS], modality="rgb")) == len(COLOURS)
     with pytest.raises(DataError, match="zero frames"):
         prepare_walk([None, None])
+
+
+def test_the_manuals_example_with_a_stand_in_for_the_segmenter(tmp_path, monkeypatch):
+    import transformers
+    from transformers.modeling_outputs import SemanticSegmenterOutput
+
+    def bright_is_person(self, pixel_values, **_):
+        red = pixel_values[:, :1]
+        return SemanticSegmenterOutput(logits=torch.cat([-red, red], dim=1))
+
+    network = transformers.SegformerForSemanticSegmentation
+    sizes = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4}
+    config = transformers.SegformerConfig(id2label={0: "wall", 1: "person"}, **sizes)
+    network(config).save_pretrained(tmp_path / "segmenter")
+    preprocessing = b'{"image_processor_type": "SegformerImageProcessor"}'
+    put(tmp_path / "segmenter/preprocessor_config.json", preprocessing)
+    monkeypatch.setattr(network, "forward", bright_is_person)
+    model = GaitBase(2, width=1 / 16)
+    video = put_video(tmp_path / "anna.mov", [0 * COLOURS[0], *COLOURS[:4]], "png")
+
+    page, names = (processes.REPOSITORY / "docs/folders.md").read_text("utf-8"), {}
+    exec(re.search("(def embed_video.*?)```", page, re.S)[1], names)
+    found = names["embed_video"](str(video), model, str(tmp_path / "segmenter"))
+    torch.testing.assert_close(found, embed_sequence(model, MASKS[:4]))
