@@ -9,10 +9,15 @@ They and the release score fewer cells, and each time is also scaled to the full
     python -m benchmarks.evaluation --casia-b [--device cuda]
 
 times the casia-b protocol instead, at that dataset's size, beside a loop over pairs of views.
+
+    python -m benchmarks.evaluation --ou-mvlp [--device cuda]
+
+scores a file of that dataset's 144,312 test sequences, and gives the peak memory beyond the file.
 """
 
 import argparse
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -27,6 +32,7 @@ import torch
 
 from benchmarks.harness import judge
 from ccgr_data import catalog
+from ccgr_data.datasets import DATASETS
 from ccgr_data.evaluation import PROTOCOLS, evaluate, load_embeddings, save_embeddings
 from ccgr_data.evaluation.cells import Cells
 from ccgr_data.evaluation.report.scores import RANKS, Results
@@ -216,6 +222,30 @@ def run_casia_b(subjects: int, device: torch.device) -> None:
     judge("loop over views / ccgr-data", ratio, at_least=2)
 
 
+def run_ou_mvlp(subjects: int, device: torch.device, folder: Path) -> None:
+    protocol, path = PROTOCOLS["ou-mvlp"], folder / "embeddings.npz"
+    angles = [*range(0, 91, 15), *range(180, 271, 15)]
+    cells = [f"{name}/{angle:03d}" for name in protocol.patterns() for angle in angles]
+    names = DATASETS["ou-mvlp"].partition.test[:subjects]
+    keys = [f"{name}/{cell}" for name in names for cell in cells]
+    rng, (directions, noise) = np.random.default_rng(0), DATA["low-rank"]
+    basis = rng.standard_normal((directions, SHAPE[0] * SHAPE[1]), np.float32)
+
+    def walks() -> np.ndarray:
+        person = rng.standard_normal(directions, np.float32)
+        varied = person + noise * rng.standard_normal((len(cells), directions), np.float32)
+        return (varied @ basis).reshape(-1, *SHAPE)
+
+    save_embeddings(path, (walks() for _ in names), keys, dataset=DATASETS["ou-mvlp"])
+    start = time.perf_counter()
+    report = load_embeddings(path).evaluate(device=device, synthetic=True)
+    print(f"{report}\nIn {report.precision} on {device}: {time.perf_counter() - start:,.0f} s.")
+    # The file is memory-mapped, and all of it is read, so it counts as resident.
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak, size = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, path.stat().st_size
+    judge(f"GB of peak memory beyond the file's {size / 1e9:.2f}", (peak - size) / 1e9, at_most=4)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu", type=torch.device)
@@ -232,7 +262,19 @@ def main() -> None:
         metavar="SUBJECTS",
         help="time that protocol instead, by default with its 50 subjects",
     )
+    parser.add_argument(
+        "--ou-mvlp",
+        nargs="?",
+        const=5154,
+        type=int,
+        metavar="SUBJECTS",
+        help="measure that protocol's memory instead, by default with its 5,154 subjects",
+    )
     given = parser.parse_args()
+    if given.ou_mvlp:
+        with tempfile.TemporaryDirectory() as folder:
+            run_ou_mvlp(given.ou_mvlp, given.device, Path(folder))
+        return
     if given.casia_b:
         run_casia_b(given.casia_b, given.device)
         return

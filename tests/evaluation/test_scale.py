@@ -67,4 +67,7 @@ def test_ranks_share_the_work_and_get_the_same_report(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 def test_memory_follows_the_tiles_and_not_the_embeddings():
-    assert float(processes.python("-c", PEAK_MEMORY)) < 0.5
+    # By default glibc moves this threshold, and then keeps a varying share of freed blocks.
+    assert (
+        float(processes.python("-c", PEAK_MEMORY, env={"MALLOC_MMAP_THRESHOLD_": "131072"})) < 0.35
+    )
