@@ -18,20 +18,16 @@ if TYPE_CHECKING:
     )
     from ccgr_data.evaluation.protocols import scoring_options
     from ccgr_data.evaluation.provenance import Provenance
-    from ccgr_data.evaluation.report.report import (
+    from ccgr_data.evaluation.report.report import Report
+    from ccgr_data.evaluation.report.scores import Group
+    from ccgr_data.evaluation.report.views import (
         DatasetReport,
         GridReport,
-        Report,
         RetrievalReport,
         RetrievalScores,
         load_report,
     )
-    from ccgr_data.evaluation.report.scores import Group
-    from ccgr_data.evaluation.scoring import (
-        check_scorable,
-        evaluate,
-        retrieval_scores,
-    )
+    from ccgr_data.evaluation.scoring import check_scorable, evaluate, retrieval_scores
     from ccgr_data.evaluation.submission import write_submission
 
 __all__ = [
@@ -59,9 +55,9 @@ __all__ = [
 
 # Modules that need no torch come first. One named `evaluate` would hide the function.
 _MODULES = (
-    "..datasets",
     ".protocols",
-    ".report.report",
+    ".provenance",
+    ".report.views",
     ".scoring",
     ".embeddings_file",
     ".submission",

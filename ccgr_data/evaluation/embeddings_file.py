@@ -24,8 +24,8 @@ from ccgr_data.evaluation.keys import as_texts, number_keys
 from ccgr_data.evaluation.protocols import AnyProtocol, is_ccgr
 from ccgr_data.evaluation.provenance import CCGR, Provenance
 from ccgr_data.evaluation.report.files import EMBEDDINGS, check_current
-from ccgr_data.evaluation.report.report import AnyReport, load_report
 from ccgr_data.evaluation.report.upgrade import FORMAT_VERSION, split_synthetic
+from ccgr_data.evaluation.report.views import AnyReport, load_report
 from ccgr_data.evaluation.scoring import evaluate
 from ccgr_data.evaluation.test_set import TestSet
 

@@ -24,8 +24,8 @@ from ccgr_data.evaluation.keys import as_texts
 from ccgr_data.evaluation.probe_sets import score_probe_sets
 from ccgr_data.evaluation.protocols import AnyProtocol, Gallery
 from ccgr_data.evaluation.provenance import Provenance, qualified
-from ccgr_data.evaluation.report.report import AnyReport, RetrievalScores, report_of
 from ccgr_data.evaluation.report.scores import Results, scores_of
+from ccgr_data.evaluation.report.views import AnyReport, RetrievalScores, report_of
 from ccgr_data.evaluation.retrieval import (
     Entries,
     cmc_scores,

@@ -11,7 +11,7 @@ from ccgr_data._runtime.tables import Cell, Table, Value, csv_text, html_page, s
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation.protocols import is_ccgr
 from ccgr_data.evaluation.report.files import describe_stamp, report_folder
-from ccgr_data.evaluation.report.report import GridReport, dataset_title
+from ccgr_data.evaluation.report.report import dataset_title
 from ccgr_data.evaluation.report.scores import LABELS, Measure
 from ccgr_data.evaluation.report.tables import (
     MAIN_FIGURES,
@@ -20,6 +20,7 @@ from ccgr_data.evaluation.report.tables import (
     paper_table,
     published_rows,
 )
+from ccgr_data.evaluation.report.views import GridReport
 from ccgr_data.selection import as_list
 from ccgr_data.studies.entries import Entry, check_one_test_set, group_seeds
 from ccgr_data.studies.runs import default_names, read_runs

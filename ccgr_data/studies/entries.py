@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from ccgr_data._runtime.tables import Value
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation.report.intervals import Interval, Tally
-from ccgr_data.evaluation.report.report import AnyReport, read_report
 from ccgr_data.evaluation.report.tables import mean_of
+from ccgr_data.evaluation.report.views import AnyReport, read_report
 from ccgr_data.studies.runs import ComparedRun, Result, named_tallies
 
 
@@ -56,19 +56,12 @@ class Entry:
         """The mean of each figure over the runs."""
         return {figure: fmean(values) for figure, values in self._values().items()}
 
-    @property
-    def deviations(self) -> dict[str, float]:
-        """The sample standard deviation of each figure over the runs, if there are several."""
-        return {figure: stdev(values) for figure, values in self._values().items() if values[1:]}
-
     def value(self, figure: str) -> Value | None:
         """The mean and the deviation, as a table's cell."""
         return mean_of(self._values().get(figure, []), self.source)
 
-    def interval(self, figure: str, less: "Entry | None" = None) -> Interval | None:
-        """95%, of the mean or of its paired difference from another entry's."""
-        if less:
-            return self.differences(less).intervals[figure]
+    def interval(self, figure: str) -> Interval | None:
+        """95%, of the mean."""
         return Tally.mean([result.tallies[figure] for result in self.results]).interval()
 
     def differences(self, other: "Entry") -> Differences:

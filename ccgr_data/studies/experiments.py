@@ -15,9 +15,9 @@ from ccgr_data._runtime.tables import Table
 from ccgr_data.catalog import PRESETS
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation.report.files import describe_stamp
-from ccgr_data.evaluation.report.report import CCGRReport
 from ccgr_data.evaluation.report.scores import Group
 from ccgr_data.evaluation.report.tables import group_table
+from ccgr_data.evaluation.report.views import CCGRReport
 from ccgr_data.modalities import modalities_named
 from ccgr_data.roots import Root, open_store
 from ccgr_data.studies import plots

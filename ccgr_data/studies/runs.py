@@ -14,8 +14,8 @@ from ccgr_data.evaluation.protocols import is_ccgr
 from ccgr_data.evaluation.provenance import Provenance, differences
 from ccgr_data.evaluation.report import files
 from ccgr_data.evaluation.report.intervals import Tally
-from ccgr_data.evaluation.report.report import AnyReport, read_report
 from ccgr_data.evaluation.report.scores import tallies
+from ccgr_data.evaluation.report.views import AnyReport, read_report
 from ccgr_data.evaluation.run.record import ValidationScores
 
 

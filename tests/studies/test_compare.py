@@ -50,7 +50,7 @@ def test_only_runs_that_differ_in_seed_alone_share_a_row(run):
     assert [entry.name for entry in entries] == ["a0 (3 seeds)", "b", "again", "cosine"]
     figures = [report.rank1_hard for report in entries[0].reports]
     assert entries[0].headline["rank1_hard"] == fmean(figures)
-    assert entries[0].deviations["rank1_hard"] == stdev(figures) > 0
+    assert entries[0].value("rank1_hard").deviation == stdev(figures) > 0
     assert f"| {fmean(figures):.1f} ± {stdev(figures):.1f} |" in compare(folders).text("markdown")
 
 
@@ -66,9 +66,9 @@ def test_differences_are_paired(run):
     ).entries
     low, high = first.interval("rank1_hard")
     assert (low, high) == pytest.approx(first.reports[0].intervals["rank1_hard"])
-    assert sum(same.interval("rank1_hard", first)) == 0
-    assert np.ptp(near.interval("rank1_hard", first)) < (high - low) / 3
-    low, high = worse.interval("rank1_hard", first)
+    assert sum(same.differences(first).intervals["rank1_hard"]) == 0
+    assert np.ptp(near.differences(first).intervals["rank1_hard"]) < (high - low) / 3
+    low, high = worse.differences(first).intervals["rank1_hard"]
     assert low < worse.headline["rank1_hard"] - first.headline["rank1_hard"] < high < 0
 
 
@@ -295,6 +295,7 @@ def test_no_runs_probes_stay_in_memory(run, tmp_path):
 
 def test_comparing_needs_no_torch(run):
     code = "import sys; from ccgr_data.studies import compare; compare(sys.argv[1:])"
+    code += "; from ccgr_data.evaluation import PROTOCOLS, Group, Provenance, Report, load_report"
     code += "; print('torch' in sys.modules)"
     assert processes.python("-c", code, run("a")) == "False\n"
 

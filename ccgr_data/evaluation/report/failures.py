@@ -14,8 +14,9 @@ from ccgr_data.datasets.ccgr import EASY, REFERENCE_WALK
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.evaluation.embeddings_file import Embeddings, load_embeddings
 from ccgr_data.evaluation.keys import number_keys
-from ccgr_data.evaluation.report.report import GridReport, Report
+from ccgr_data.evaluation.report.report import Report
 from ccgr_data.evaluation.report.scores import LABELS
+from ccgr_data.evaluation.report.views import GridReport
 from ccgr_data.evaluation.scoring import retrieval_scores
 
 

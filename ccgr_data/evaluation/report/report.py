@@ -1,9 +1,10 @@
 """The result of `evaluate`. Every figure is in percent."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from inspect import getmembers
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import pyarrow as pa
 from pydantic import ConfigDict, Field, JsonValue
@@ -14,29 +15,37 @@ from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.names import Record, choose
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data._runtime.tables import Table, csv_text, html_page, show
-from ccgr_data.catalog import COVARIATES
-from ccgr_data.catalog.presets import preset_mask
-from ccgr_data.catalog.probes import codes_of, people_of
-from ccgr_data.catalog.selection import GridSelection
 from ccgr_data.datasets import DATASETS, DatasetInfo
-from ccgr_data.datasets.ccgr import EASY, HARD, RETRIEVAL
 from ccgr_data.datasets.protocol import CCGR_PROTOCOLS
 from ccgr_data.datasets.published import Published
 from ccgr_data.evaluation.provenance import Provenance
 from ccgr_data.evaluation.report import files, plots, tables, upgrade
 from ccgr_data.evaluation.report.intervals import Interval
 from ccgr_data.evaluation.report.scores import Group, Measure, Score
-from ccgr_data.evaluation.report.views import Breakdown, Curve, Groups, Headline, Matrix, View
 from ccgr_data.keys import KeySpace
 from ccgr_data.selection import Selection
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-#: One figure, or one for each probe set.
-BySet = dict[str, float] | float | None
+T = TypeVar("T")
 #: The breakdowns that are saved as files of their own.
 _MATRICES = ("walk_pairs", "view_pairs")
+
+
+class View(Generic[T]):
+    """A member that `read`s the rows of the breakdown, or of the figure, that it is named after."""
+
+    def __init__(self, read: Callable[[list[Score]], T]) -> None:
+        self.read = read
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, report: "Scores | None", owner: type | None = None) -> T:
+        if report is None:
+            return self  # type: ignore[return-value]
+        return self.read([row for row in report.scores if (row.by or row.figure) == self.name])
 
 
 class Scores(Record):
@@ -67,20 +76,16 @@ class Scores(Record):
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the matrices and `per_probe`, as `ccgr evaluate --json` prints it."""
-        members = {name: one for cls in type(self).__mro__ for name, one in vars(cls).items()}
-        names = [name for name, one in members.items() if isinstance(one, View)]
-        views = {
-            name: getattr(self, name) for name in [*names, "intervals"] if name not in _MATRICES
-        }
+        names = [name for name, _ in getmembers(type(self), lambda one: isinstance(one, View))]
+        names = [name for name in (*names, "intervals") if name not in _MATRICES]
+        views = {name: getattr(self, name) for name in names}
         return self.model_dump(mode="json", exclude={"scores"}) | to_jsonable_python(views)
 
     def __str__(self) -> str:
         lines = []
         for measure, score in self.measures.items():
-            span = (
-                " (95% interval {:.2f} to {:.2f})".format(*score.interval) if score.interval else ""
-            )
-            lines.append(f"{measure.label} {score.percent:.2f}%{span}")
+            span = score.interval and " (95% interval {:.2f} to {:.2f})".format(*score.interval)
+            lines.append(f"{measure.label} {score.percent:.2f}%{span or ''}")
         return "\n".join([self._title(), *lines, *self._notes()])
 
     def _repr_html_(self) -> str:
@@ -97,21 +102,6 @@ class Scores(Record):
 
     def _tables(self) -> Iterator[Table]:
         yield from ()
-
-
-class RetrievalScores(Scores):
-    """Retrieval with any labels."""
-
-    rank1 = Headline[float]()
-    rank5 = Headline[float]()
-    rank10 = Headline[float]()
-    map = Headline[float]()
-    minp = Headline[float]()
-    minp_authors = Headline[float]()  #: by the formula behind CCGR's published figures
-    cmc = Curve()  #: rank-1, rank-2 and so on, up to rank 100
-
-    def _title(self) -> str:
-        return f"{super()._title()}: {self.probes:,} probes, {self.gallery:,} in the gallery"
 
 
 class Report(Scores):
@@ -275,106 +265,5 @@ class Report(Scores):
         yield from ()
 
 
-class CCGRReport(Report):
-    """What CCGR's three protocols report."""
-
-    by_age = Groups()
-    by_gender = Groups()
-
-    def probes_in(self, filters: Mapping[str, Any]) -> pa.Table:
-        selection = GridSelection(dict(filters), people_of(self.per_probe))
-        return self.per_probe.filter(selection.mask(codes_of(self.per_probe)))
-
-    def covariate_curve(self) -> dict[int, Group]:
-        """Figure 9: for each N that adds probes, the figures of the preset `covariates-N`."""
-        codes, curve, before = codes_of(self.per_probe), {}, 0
-        for count in range(1, len(COVARIATES) + 1):
-            chosen = preset_mask(f"covariates-{count}", codes, codes)
-            if chosen.sum() > before:
-                curve[count], before = Group.of(self.per_probe.filter(chosen)), chosen.sum()
-        return curve
-
-    def _breakdowns(self) -> Iterator[Table]:
-        is_retrieval = self.protocol == RETRIEVAL.name
-        yield from tables.ccgr_tables(self.scores, is_retrieval, self.comparable)
-        yield tables.group_table("age group", self.by_age)
-        yield tables.group_table("gender", self.by_gender)
-
-
-class GridReport(CCGRReport):
-    """Easy or hard. The hard figures are None under easy; the easy ones are None without NM1."""
-
-    rank1_easy = Headline[float | None]()
-    rank1_hard = Headline[float | None]()
-    rank5_easy = Headline[float | None]()
-    rank5_hard = Headline[float | None]()
-    by_probe = Breakdown()  #: each probe walk against NM1
-    by_gallery = Breakdown()  #: all other walks against each
-    by_view = Breakdown()  #: NM2 at each view against NM1
-    walk_pairs = Matrix()  #: rank-1 of [probe walk][gallery walk]
-    view_pairs = Matrix()  #: rank-1 of [NM2's view][NM1's view]
-
-
-class RetrievalReport(RetrievalScores, CCGRReport):
-    """Retrieval on CCGR's keys."""
-
-    by_covariate = Breakdown()
-    by_group = Breakdown()
-    by_view = Breakdown()
-    by_layer = Breakdown()
-
-
-class DatasetReport(Report):
-    """Another dataset. A figure is a dict by probe set, or a number if the one set has no name."""
-
-    rank1 = Headline[BySet]()
-    rank5 = Headline[BySet]()
-    rank10 = Headline[BySet]()
-    rank20 = Headline[BySet]()
-    map = Headline[BySet]()
-    minp = Headline[BySet]()
-    reid_rank1 = Headline[BySet]()
-    reid_map = Headline[BySet]()
-    reid_minp = Headline[BySet]()
-    by_view = Matrix("probe_set", "name")  #: cross-view rank-1 of [probe set][probe view]
-
-    def to_dict(self) -> dict[str, Any]:
-        """Without the figures that the protocol lacks."""
-        fields = super().to_dict().items()
-        return {name: v for name, v in fields if v is not None or name not in vars(DatasetReport)}
-
-    def _breakdowns(self) -> Iterator[Table]:
-        yield tables.probe_set_table(self.by_view)
-
-
-AnyReport = GridReport | RetrievalReport | DatasetReport
-_KINDS: dict[str, type[AnyReport]] = {
-    EASY.name: GridReport,
-    HARD.name: GridReport,
-    RETRIEVAL.name: RetrievalReport,
-}
-
-
 def dataset_title(name: str) -> str:
     return DATASETS[name].title if name in DATASETS else name
-
-
-def report_of(fields: Mapping[str, Any]) -> AnyReport:
-    """The class that has the views of this protocol's figures."""
-    return _KINDS.get(fields["protocol"], DatasetReport).model_validate(fields)
-
-
-def load_report(folder: AnyPath) -> AnyReport:
-    """The report that `report.save(folder)`, `ccgr evaluate --out` or `ccgr train` wrote.
-
-    A run's report is refused if the run has changed since it was scored.
-    """
-    report = read_report(files.report_folder(folder))
-    files.check_current(user_path(folder), report.provenance, "scores")
-    return report
-
-
-def read_report(folder: Path) -> AnyReport:
-    """The report in this folder, whether or not it is current."""
-    with upgrade.current_fields(folder) as fields:
-        return report_of(fields)
