@@ -26,6 +26,7 @@ GREW = DatasetInfo(
         sequences=12_000,
         caveat="this is a local stand-in, and only the organisers' server gives GREW's scores",
     ),
+    protocol_label="local stand-in",
     published=(
         Published(
             MODEL_ZOO,

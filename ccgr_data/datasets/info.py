@@ -32,6 +32,8 @@ class DatasetInfo:
     #: False if models train on its masks as they are published. None: raw masks are aligned.
     align: bool | None = None
     protocol: Protocol | None = field(default=None, repr=False)
+    #: What tables add to the title, if that protocol is not the official one.
+    protocol_label: str = field(default="", repr=False)
     published: tuple[Published, ...] = field(default=(), repr=False)
     #: The batch and the schedule for any model, and the further values for particular ones.
     schedule: RecipeValues = field(default_factory=dict, repr=False)

@@ -255,7 +255,8 @@ def test_grew_is_a_labelled_stand_in_and_writes_its_submission(ccgr, tmp_path, m
     save_embeddings(path, [stored.embeddings, probes], keys, **options)
     report = load_embeddings(path).evaluate()
     assert report.headline == stored.evaluate("grew").headline and report.rank20 > report.rank10
-    assert "local stand-in" in str(report) and (report.subjects, report.left_out) == (300, 0)
+    assert report.benchmark_title == "GREW (local stand-in)" and "stand-in" in report.caveat
+    assert (report.subjects, report.left_out) == (300, 0)
 
     result = ccgr("evaluate", path, "--submission", tmp_path / "out.csv")
     assert "40 probes and 600 gallery sequences, where GREW has 12,000" in result.err

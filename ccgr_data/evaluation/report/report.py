@@ -168,8 +168,10 @@ class Report(Scores):
     @property
     def benchmark_title(self) -> str:
         """Such as "CCGR-Mini", or "CASIA-B (lab)" under a protocol that is not the dataset's."""
-        title = dataset_title(self.dataset)
-        return title if self.benchmark == self.dataset else f"{title} ({self.protocol})"
+        label = self.protocol
+        if self.benchmark == self.dataset:
+            label = DATASETS[self.dataset].protocol_label if self.dataset in DATASETS else ""
+        return dataset_title(self.dataset) + (f" ({label})" if label else "")
 
     @property
     def folder_name(self) -> str:
@@ -181,7 +183,7 @@ class Report(Scores):
         """The dataset and its protocol, in words."""
         name = self.protocol.capitalize() if self.protocol in CCGR_PROTOCOLS else self.protocol
         if self.protocol == self.dataset:
-            return f"{dataset_title(self.dataset)} protocol"
+            return f"{self.benchmark_title} protocol"
         return f"{dataset_title(self.dataset)}, {name} protocol"
 
     def to_dict(self) -> dict[str, Any]:
