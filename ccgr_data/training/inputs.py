@@ -56,9 +56,6 @@ def preprocess(
     return augment_clips(result, modalities, draws, augmentation) if draws else result
 
 
-prepared = preprocess
-
-
 def looped(clips: Tensor, lengths: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """The clips at one length: a shorter one starts again, as a short sequence does in a clip."""
     if int(lengths.min()) < length:

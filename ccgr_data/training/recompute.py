@@ -13,8 +13,8 @@ from ccgr_data.errors import UsageError
 from ccgr_data.training.models.declaration import method_of
 
 
-def can_recompute(model: nn.Module) -> bool:
-    return method_of(model, "recomputed_layers") is not None
+def can_recompute(network: type[nn.Module]) -> bool:
+    return hasattr(network, "recomputed_layers")
 
 
 def enable_recompute(model: nn.Module) -> None:

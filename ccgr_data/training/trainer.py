@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -98,10 +98,6 @@ class Trainer:
     def steps_done(self) -> int:
         return self._batches_done // self.recipe.accumulate
 
-    @property
-    def replicas(self) -> Any:
-        return self.ranks.rank
-
     def step(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Learn from one batch. The optimizer steps after every `recipe.accumulate` calls.
 
@@ -117,7 +113,7 @@ class Trainer:
             with self.ranks.timeout():
                 if self.ranks.several and self._parallel is None:
                     self._distribute(inputs)
-                with nullcontext() if updating or not self._parallel else self._parallel.no_sync():
+                with nullcontext() if updating else self._without_averaging():
                     losses = (self._parallel or self._objective)(inputs, self.ranks)
                     self._scaler.scale(losses["loss"] / accumulate).backward()
                 if updating:
@@ -138,7 +134,7 @@ class Trainer:
         """
         if self.device.type != "cuda" or not self.ranks.any(not self._fits(batch)):
             return self.recompute
-        if can_recompute(self.model) and not self.recompute:
+        if can_recompute(type(self.model)) and not self.recompute:
             enable_recompute(self.model)
             self.recompute = True
             if not self.ranks.any(not self._fits(batch)):
@@ -173,11 +169,16 @@ class Trainer:
         except torch.OutOfMemoryError:
             raise self._out_of_memory() from None
 
+    def _without_averaging(self) -> AbstractContextManager[None]:
+        if self._parallel is None or self._parallel.static_graph:  # which fails under no_sync
+            return nullcontext()
+        return self._parallel.no_sync()
+
     def _out_of_memory(self) -> OutOfMemoryError:
         remedies = ["use more GPUs, which share the batch", "lower --batch or --frames"]
         if self.precision == "float32":
             remedies.insert(0, "use --precision bfloat16")
-        if not can_recompute(self.model):
+        if not can_recompute(type(self.model)):
             remedies.append("give the model a method recomputed_layers()")
         elif not self.recompute:
             remedies.insert(0, "add --recompute, which gives the same results")

@@ -1,6 +1,6 @@
 """BiggerGait (NeurIPS 2025): GaitBase heads on the layers of a frozen DINOv2."""
 
-import pickle
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,6 +26,7 @@ from ccgr_data.training.models.layers import (
     conv,
     strip_pool,
 )
+from ccgr_data.training.models.mask_branch import MASK_LAYERS, MaskBranch, MaskLearning
 from ccgr_data.training.models.renaming import renamed
 from ccgr_data.training.models.resnet import (
     OPENGAIT_BLOCK,
@@ -42,15 +43,15 @@ if TYPE_CHECKING:
 _FORMS = {"grouped": (6, 2), "plain": (12, 12)}  # groups of backbone layers, and heads
 _BACKBONES = ("dinov2", "dinov2_with_registers", "dinov3_vit")
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))  # mean and standard deviation
-_MASK_LAYERS = ("bn_s", "down_sampling")  # those that make the mask, without the decoder
-_BLACK = 15 / 255  # a lossy codec leaves the padding a little above 0
-_TEST_CHUNK = 96  # frames that pass through the backbone at once
+# The frozen part gives this many values at once: 113 frames of DINOv2-small. That bounds its
+# memory, and CUDA's layer_norm is wrong from 2^32 values.
+_CHUNK_VALUES = 2**28
 
 
 class BiggerGaitOutput(NamedTuple):
     embeddings: Tensor
     logits: Tensor
-    mask_loss: Tensor | None  #: only while the mask branch is learning
+    mask: MaskLearning | None  #: only while the mask branch is learning
 
 
 def _load_backbone(name: str) -> Any:
@@ -63,7 +64,10 @@ def _load_backbone(name: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         if config.model_type not in _BACKBONES:
             raise ValueError(f"its type is {config.model_type}, not {' or '.join(_BACKBONES)}.")
-        backbone = transformers.AutoModel.from_pretrained(place, dtype=torch.float32)
+        # On a GPU, transformers would download native kernels, or raise if it is offline.
+        backbone = transformers.AutoModel.from_pretrained(
+            place, dtype=torch.float32, use_kernels=False
+        )
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot load the backbone {name!r}. Give a name on Hugging Face or a folder, as "
@@ -77,79 +81,6 @@ def _load_backbone(name: str) -> Any:
 
 def _normalise(tokens: Tensor) -> Tensor:
     return functional.layer_norm(tokens, tokens.shape[-1:], eps=1e-6)
-
-
-def _mean_over(cells: Tensor, values: Tensor) -> Tensor:
-    """The mean over frames of each frame's mean on its chosen cells."""
-    return ((values * cells).sum((1, 2)) / cells.sum((1, 2)).clamp(min=1)).mean()
-
-
-class _MaskBranch(nn.Module):
-    """Finds the person's patches, as channel 1 of an autoencoder with two channels.
-
-    The layers have OpenGait's names, which its mask files use.
-    """
-
-    def __init__(self, channels: int, file: str | None, steps: int) -> None:
-        super().__init__()
-        self.bn_s = nn.BatchNorm1d(channels, affine=False)
-        self.down_sampling = nn.Linear(channels, 2)
-        self.up_sampling = nn.Linear(2, channels)
-        # From zero, the loss on the border decides which channel becomes the person, and not luck.
-        for weight in self.parameters():
-            nn.init.zeros_(weight)
-        # None: the file is still to be read. That waits for the first use, so that a checkpoint,
-        # which has the weights, opens without the file.
-        self.file, self.steps_left = file, None if file else steps
-
-    def get_extra_state(self) -> int | None:
-        return self.steps_left
-
-    def set_extra_state(self, state: int | None) -> None:
-        self.steps_left = state
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator,misc]
-    def forward(self, tokens: Tensor, frames: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The mask `(F, 1, rows, columns)` of tokens `(F, rows, columns, C)`, and its loss."""
-        if self.steps_left is None:
-            self._read_file()
-        features = apply_norm(self.bn_s, tokens.flatten(0, 2)).view(tokens.shape)
-        logits = self.down_sampling(features)
-        mask = (logits[..., 1] >= logits[..., 0])[:, None]
-        if not (self.training and self.steps_left):
-            return mask, None
-        self.steps_left -= 1
-        return mask, self._loss(logits.float().softmax(-1), tokens, frames)
-
-    def _loss(self, shares: Tensor, tokens: Tensor, frames: Tensor) -> Tensor:
-        """Reconstruct the picture's tokens, and keep the person off its border and its padding."""
-        lit = functional.adaptive_avg_pool2d(frames, (tokens.shape[1], tokens.shape[2])) > _BLACK
-        picture = lit.any((1, 3))[:, :, None] & lit.any((1, 2))[:, None]
-        near_outside = functional.max_pool2d(functional.pad(~picture, [1] * 4, value=1) * 1.0, 3, 1)
-        errors, person = (self.up_sampling(shares) - tokens).square().mean(-1), shares[..., 1]
-        # With more weight on the padding, the mask grows to cover the whole picture.
-        return (
-            _mean_over(picture, errors)
-            + 0.02 * _mean_over(picture * near_outside, person)
-            + 0.002 * _mean_over(~picture, person)
-        )
-
-    def _read_file(self) -> None:
-        fault = f"Cannot take a mask branch from {self.file}"
-        try:
-            contents = torch.load(user_path(str(self.file)), "cpu", weights_only=True)
-        except OSError as error:
-            raise UsageError(f"{fault}: {error.strerror}.") from None
-        except (EOFError, KeyError, RuntimeError, pickle.UnpicklingError):
-            contents = None
-        if not (isinstance(contents, dict) and isinstance(contents.get("model"), dict)):
-            raise UsageError(f"{fault}: it is not OpenGait's mask file, or one of its checkpoints.")
-        found = {key.removeprefix("Mask_Branch."): w for key, w in contents["model"].items()}
-        for key, weight in renamed(self, {name: name for name in _MASK_LAYERS}).items():
-            if getattr(found.get(key), "shape", None) != weight.shape:
-                raise UsageError(f"{fault}: it has no {key} of shape {tuple(weight.shape)}.")
-            weight.copy_(found[key])
-        self.steps_left = 0
 
 
 class _Projection(nn.Module):
@@ -193,6 +124,18 @@ class _Head(nn.Module):
         return embeddings, self.neck(embeddings)
 
 
+def _take_saved_projection_width(
+    model: "BiggerGait", weights: Mapping[str, Any], prefix: str, *_: object
+) -> None:
+    """Runs of release 0.3.0 have DINOv2-small's projection width, whatever their backbone."""
+    [old_width] = model.scaled(192)
+    if len(weights.get(f"{prefix}projections.0.hidden.0.bias", ())) == old_width:
+        for key, tensor in model.projections.state_dict(keep_vars=True).items():
+            saved = weights.get(f"{prefix}projections.{key}", tensor)
+            if saved.shape != tensor.shape and re.search(r"\.(hidden|output\.weight)", key):
+                tensor.data = torch.empty_like(saved, device=tensor.device)
+
+
 class BiggerGait(GaitModel):
     """Takes RGB clips `(N, T, 3, H, W)` in 0..1, and resizes them to the backbone's patches.
 
@@ -204,6 +147,7 @@ class BiggerGait(GaitModel):
         BASELINE,
         modalities=("rgb",),
         unsaved=("backbone",),
+        gathered=("mask",),
         recipe={
             "batch": (8, 4),
             "ordered": False,
@@ -243,15 +187,22 @@ class BiggerGait(GaitModel):
             raise UsageError(
                 f"The {form} form needs a multiple of {groups} layers; {backbone} has {layers}."
             )
-        hidden, embedding, *channels = self.scaled(192, 256, 16, 64, 128, 256, 512)
+        hidden, embedding, *channels = self.scaled(size // 2, 256, 16, 64, 128, 256, 512)
         self.register_buffer("imagenet", torch.tensor(_IMAGENET)[..., None, None], persistent=False)
-        self.mask = _MaskBranch(size, mask, mask_steps)
+        self.mask = MaskBranch(size, mask, mask_steps)
         self.projections = nn.ModuleList(
             _Projection(layers // groups * size, hidden, channels[0]) for _ in range(groups)
         )
         self.heads = nn.ModuleList(
             _Head(channels, embedding, patch_rows, classes) for _ in range(heads)
         )
+        self.register_load_state_dict_pre_hook(_take_saved_projection_width)
+
+    def recomputed_layers(self) -> list[nn.Module]:
+        return [*self.projections, *self.heads]
+
+    def pictures(self) -> dict[str, Tensor]:
+        return {} if (picture := self.mask.picture()) is None else {"masks": picture}
 
     def train(self, mode: bool = True) -> "BiggerGait":
         super().train(mode)
@@ -271,22 +222,22 @@ class BiggerGait(GaitModel):
 
     def encode(self, frames: Tensor, timeline: Timeline) -> BiggerGaitOutput:  # type: ignore[override]
         # In training, BatchNorm and the mask branch need the whole batch at once.
-        chunks = [frames] if self.training else frames.split(_TEST_CHUNK)
-        projected, mask_losses = zip(*map(self._project, chunks), strict=True)
+        chunks = [frames] if self.training else self._chunks(frames)
+        projected, learning = zip(*map(self._project, chunks), strict=True)
         groups_per_head = len(self.projections) // len(self.heads)
         outputs = [
             self.heads[group // groups_per_head](torch.cat(maps), timeline)
             for group, maps in enumerate(zip(*projected, strict=True))
         ]
         embeddings, logits = (torch.cat(parts, 2) for parts in zip(*outputs, strict=True))
-        return BiggerGaitOutput(embeddings, logits, mask_losses[0])
+        return BiggerGaitOutput(embeddings, logits, learning[0])
 
     @torch.no_grad()
     def masks(self, frames: Tensor) -> Tensor:
         """Where the person is in frames `(F, 3, H, W)`: booleans `(F, rows, columns)`."""
         if self.training:
             raise UsageError("Call model.eval() first, or these frames would train the mask.")
-        return self.mask(_normalise(self.layer_outputs(frames)[-1]), frames)[0][:, 0]
+        return torch.cat([self.mask(self._tokens(c)[0], c)[0][:, 0] for c in self._chunks(frames)])
 
     @torch.no_grad()
     def layer_outputs(self, frames: Tensor) -> list[Tensor]:
@@ -300,14 +251,25 @@ class BiggerGait(GaitModel):
         # The class token, and any registers, come before the patches.
         return [tokens[:, -rows * columns :].unflatten(1, self.grid) for tokens in layers]
 
-    def _project(self, frames: Tensor) -> tuple[list[Tensor], Tensor | None]:
-        """Each group's masked maps, and the mask branch's loss."""
+    def _chunks(self, frames: Tensor) -> tuple[Tensor, ...]:
+        config = self.backbone.config
+        values = math.prod(self.grid) * config.num_hidden_layers * config.hidden_size
+        return frames.split(max(1, _CHUNK_VALUES // values))
+
+    def _tokens(self, frames: Tensor) -> list[Tensor]:
+        """Normalised tokens `(F, rows, columns, C)`: the last layer's, and then each group's."""
         layers = self.layer_outputs(frames)
-        mask, mask_loss = self.mask(_normalise(layers[-1]), frames)
+        groups = _normalise(torch.cat(layers, 3)).chunk(len(self.projections), 3)
+        return [_normalise(layers[-1]), *(group.contiguous() for group in groups)]
+
+    def _project(self, frames: Tensor) -> tuple[list[Tensor], MaskLearning | None]:
+        """Each group's masked maps."""
+        pieces = list(zip(*map(self._tokens, self._chunks(frames)), strict=True))
+        # Popping frees each group's pieces as soon as they are joined.
+        mask, learning = self.mask(torch.cat(pieces.pop(0)), frames)
         mask = mask.repeat_interleave(2, 2).repeat_interleave(2, 3)
-        groups = _normalise(torch.cat(layers, 3)).movedim(3, 1).chunk(len(self.projections), 1)
-        pairs = zip(self.projections, groups, strict=True)
-        return [projection(maps) * mask for projection, maps in pairs], mask_loss
+        maps = [layer(torch.cat(pieces.pop(0)).movedim(3, 1)) * mask for layer in self.projections]
+        return maps, learning
 
     def augment(self, clips: Tensor, lengths: Tensor, draws: Draws) -> Tensor:
         return clips.flip(-1).where(draws.uniform(1, 1, 1, 1) < 0.5, clips)
@@ -316,10 +278,14 @@ class BiggerGait(GaitModel):
         self, output: BiggerGaitOutput, labels: Tensor, recipe: "Recipe"
     ) -> dict[str, Tensor]:
         terms = triplet_and_cross_entropy(Output(output.embeddings, output.logits), labels, recipe)
-        return terms if output.mask_loss is None else {**terms, "mask": output.mask_loss}
+        if output.mask is None:
+            return terms
+        self.mask.finish_step(output.mask)
+        return {**terms, "mask": output.mask.loss}
 
     def opengait_weights(self) -> dict[str, Tensor]:
-        rules = {f"mask.{name}": f"Mask_Branch.{name}" for name in _MASK_LAYERS}
+        self.mask.choose_channel()
+        rules = {f"mask.{name}": f"Mask_Branch.{name}" for name in MASK_LAYERS}
         places = {"input_norm": 0, "hidden.0": 1, "hidden.1": 2, "output": 4, "output_norm": 6}
         for group in range(len(self.projections)):
             for ours, place in places.items():

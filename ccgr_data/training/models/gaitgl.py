@@ -64,6 +64,9 @@ class GaitGL(GaitModel):
         self.head = nn.Sequential(PartLinear(_PARTS, last, last), batch_norm(last, 1))
         self.classifier = PartLinear(_PARTS, last, classes)
 
+    def recomputed_layers(self) -> list[nn.Module]:
+        return [*self.stem, *self.layers]
+
     def arrange(self, clips: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Repeat short clips whole, until they fill one temporal stride."""
         if lengths is None:
