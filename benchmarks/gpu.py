@@ -1,4 +1,4 @@
-"""Every CUDA test and GPU benchmark, and loading on many cores, in under ten minutes.
+"""Every CUDA test and GPU benchmark, and loading on many cores, in at most twelve minutes.
 
     python -m benchmarks.gpu [PART...] [--out FOLDER] [--tree TREE] [--rehearse]
 
@@ -47,12 +47,14 @@ def parts(scratch: Path, tree: Path | None = None, *, rehearse: bool = False) ->
 
     return {
         "data": Part(40, [*job, f"data:{tree.resolve()}" if tree else "data"]),
-        "steps": Part(60, each("steps", TARGET_MODELS)),
+        "steps": Part(40, each("steps", TARGET_MODELS[1:])),
+        "first-steps": Part(125, [*job, "first_steps"]),
         "embedding": Part(45, each("embedding", TARGET_MODELS[:2])),
         "tests": Part(115, tests),
         "grid": Part(110, ["benchmarks.evaluation", *grid]),
         "many-cores": Part(95, loading),
-        "other-steps": Part(50, [*each("steps", OTHER_MODELS), "plain_loop", "biggergait"]),
+        "other-steps": Part(50, [*each("steps", OTHER_MODELS), "plain_loop"]),
+        "recomputed": Part(40, [*job, "recomputed:deepgaitv2", "biggergait"]),
         # Last, since it takes whatever time is left. GaitBase gains least from compiling.
         "compiled": Part(55, each("compiled", TARGET_MODELS[::-1])),
     }

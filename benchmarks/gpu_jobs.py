@@ -5,7 +5,6 @@ import math
 import pickle
 import statistics
 import tempfile
-import time
 import traceback
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import plain_loop, stores
+from benchmarks import memory, plain_loop, stores
 from benchmarks.harness import judge, seconds
 from ccgr_data import CCGR, synthetic
 from ccgr_data.catalog.keys import CELLS
@@ -55,33 +54,44 @@ class Jobs:
             (linked / "SYNTHETIC.txt").touch()
         ingest([linked], self.root)
 
-    def steps(self, model: str, compiled: bool = False) -> None:
+    def steps(self, model: str, **options: bool) -> None:
         """The median over a run's own log, without its first line. Loading is included."""
-        interval, lines = (1, 2) if self.rehearse else (8, 4)
-        uneven = {"frames": (3, 4)} if self.rehearse and model == "gaitbase" else {}
-        recipe = Recipe.paper(model, mini=False, steps=interval * lines, **self.changes | uneven)
-        settings = Settings(device=self.device, log_every=interval, score=False, compile=compiled)
-        name = f"{model}, compiled" if compiled else model
         # Clips of unequal length give many shapes, and cuDNN plans each once. A long run soon knows
         # them all. So does a second short run, since its batches are those of the first.
-        for state in ["new shapes", "known shapes"] if len(set(recipe.frames)) > 1 else ["steady"]:
-            with tempfile.TemporaryDirectory() as run:
-                start = time.perf_counter()
-                train(recipe, run, self.root, settings=settings)
-                log = read_log(run)[1:]
-            speed = statistics.median(line["sequences_per_second"] for line in log)
-            step = 1e3 * math.prod(recipe.batch) / speed
-            print(f"    {name}, {state}: {step:.1f} ms a step, {time.perf_counter() - start:.0f} s")
-        wait = 100 * statistics.median(line["data_wait"] for line in log)
-        print(f"    {name}: {wait:.2f}% of the time waiting for data")
-        if model in STEP_TARGETS:
-            judge(f"{name}, ms a step", step, at_most=STEP_TARGETS[model])
-            judge(f"{name}, % waiting for data", wait, at_most=1)
+        is_ragged = len(set(Recipe.paper(model, dataset="ccgr").frames)) > 1
+        for _ in range(2 if is_ragged else 1):
+            log = self._log(model, interval=8, lines=4, **options)
+        name = ", ".join([model, *options])
+        _report(name, log[1:], None if "recompute" in options else STEP_TARGETS.get(model))
+
+    def first_steps(self) -> None:
+        """GaitBase's first thousand steps, in which its clips give cuDNN about 490 shapes."""
+        log = self._log("gaitbase", interval=100, lines=10)
+        times = ", ".join(f"{line['milliseconds']:.1f}" for line in log)
+        print(f"    gaitbase, ms a step in each hundred of its first thousand: {times}")
+        _report("gaitbase", log[-2:], STEP_TARGETS["gaitbase"])
+
+    def _log(self, model: str, interval: int, lines: int, **options: bool) -> list[dict]:
+        """A new run's log, with the milliseconds of a step."""
+        if self.rehearse:
+            interval, lines = 1, 2
+        uneven = {"frames": (3, 4)} if self.rehearse and model == "gaitbase" else {}
+        changes = self.changes | uneven | {"steps": interval * lines}
+        recipe = Recipe.paper(model, dataset="ccgr", **changes)
+        settings = Settings(device=self.device, log_every=interval, score=False, **options)
+        with tempfile.TemporaryDirectory() as run:
+            train(recipe, run, self.root, settings=settings)
+            log = read_log(run)
+        count = math.prod(recipe.batch)
+        return [line | {"milliseconds": 1e3 * count / line["sequences_per_second"]} for line in log]
+
+    def recomputed(self, model: str) -> None:
+        self.steps(model, recompute=True)
 
     def compiled(self, model: str) -> None:
         # A rehearsal traces the model, but generates no code: that takes minutes on a CPU.
         with torch.compiler.set_stance(force_backend="eager" if self.rehearse else None):
-            self.steps(model, compiled=True)
+            self.steps(model, compile=True)
 
     def embedding(self, name: str) -> None:
         """A whole call, from the store to the file, after a small one that starts CUDA."""
@@ -94,8 +104,7 @@ class Jobs:
                 if model.stem[1].num_batches_tracked == (1 if self.rehearse else 40):
                     break
         exact, timed = self.scratch / "exact.npz", self.scratch / "timed.npz"
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            embed_model(model, few, exact, device=self.device, precision="float32")
+        embed_model(model, few, exact, device=self.device, precision="float32")
         taken = seconds(lambda: embed_model(model, whole, timed, device=self.device))
         frames = int(whole.table["silhouette_length"].to_numpy().sum())
         print(f"    {name}: {frames / taken:,.0f} frames a second, over {frames:,} frames")
@@ -115,21 +124,27 @@ class Jobs:
         if not find_spec("transformers"):
             print("not run biggergait, which needs transformers")
             return
-        from transformers import Dinov2Config, Dinov2Model
-
+        backbone = memory.write_backbone(self.scratch / "backbone", 12 if self.rehearse else 384)
+        arguments = {"backbone": backbone, "patch_rows": 4 if self.rehearse else 32}
+        recipe = Recipe.paper("biggergait", dataset="ccgr", model_args=arguments, **self.changes)
+        trainer = Trainer(recipe, CLASSES, self.device, recompute=True)
+        batch = memory.typical_batch(recipe, self.device)
         if not self.rehearse:
             torch.cuda.reset_peak_memory_stats()
-        size, folder = 12 if self.rehearse else 384, self.scratch / "backbone"
-        config = Dinov2Config(hidden_size=size, num_attention_heads=6, image_size=518)
-        Dinov2Model(config).save_pretrained(folder)
-        arguments = {"backbone": str(folder), "patch_rows": 4 if self.rehearse else 32}
-        recipe = Recipe.paper("biggergait", mini=False, model_args=arguments, **self.changes)
-        trainer, count = Trainer(recipe, CLASSES, self.device), math.prod(recipe.batch)
-        clips = torch.rand(count, recipe.frames[1], 3, *recipe.rgb_size, device=self.device)
-        batch = {"rgb": clips, "label": torch.arange(count) // recipe.batch[1]}
-        times = [seconds(lambda: float(trainer.step(batch)["loss"])) for _ in range(4)]
-        memory = 0 if self.rehearse else torch.cuda.max_memory_allocated() / 1e9
-        print(f"    biggergait, no loading: {min(times) * 1e3:.1f} ms a step, {memory:.1f} GB")
+        step = min(seconds(lambda: float(trainer.step(batch)["loss"])) for _ in range(4))
+        peak = 0 if self.rehearse else torch.cuda.max_memory_allocated() / 2**30
+        print(f"    biggergait, recompute, no loading: {step * 1e3:.1f} ms a step, {peak:.1f} GiB")
+
+
+def _report(name: str, log: list[dict], target: float | None) -> None:
+    step, wait = (
+        statistics.median(line[key] for line in log) for key in ("milliseconds", "data_wait")
+    )
+    peak = log[-1].get("peak_memory", 0)
+    print(f"    {name}: {step:.1f} ms a step, {wait:.2%} waiting for data, {peak:.1f} GiB")
+    if target:
+        judge(f"{name}, ms a step", step, at_most=target)
+        judge(f"{name}, % waiting for data", 100 * wait, at_most=1)
 
 
 def _write_walkers(folder: Path, lengths: tuple[int, int]) -> None:

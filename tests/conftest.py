@@ -5,13 +5,14 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
 
 from ccgr_data.cli import main
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
 from ccgr_data.store.io import remote
-from tests import servers, trees
+from tests import cudasim, servers, trees
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads would spin on the same cores
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -20,16 +21,37 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# The simulator has no compiler and no caching allocator, so these would check nothing under it.
+NEED_A_REAL_GPU = (
+    "test_compiling_really_compiles",
+    "test_a_compiled_model_has_the_eager_loss_for_any_lengths",
+    "test_a_users_model_trains_and_is_scored[compiled]",
+    "test_many_passes_strand_no_gpu_memory",
+)
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "cuda: needs a GPU, real or simulated")
+    config.addinivalue_line("markers", "simulated: a cuda test that needs the simulator")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or python -m tests.cudasim")
+    if item.get_closest_marker("simulated") and not cudasim.is_active():
+        pytest.skip("needs python -m tests.cudasim")
+    if item.name in NEED_A_REAL_GPU and cudasim.is_active():
+        pytest.skip("needs a real GPU")
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only tests marked `cuda` see a GPU, so the others' default device is the CPU everywhere."""
+    with pytest.MonkeyPatch.context() as patch:
+        if torch.cuda.is_available() and not item.get_closest_marker("cuda"):
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

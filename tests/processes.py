@@ -5,15 +5,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests import cudasim
 from tests.servers import free_port
 
 REPOSITORY = Path(__file__).parent.parent
 
 
 def start(*arguments, env=None, interpreter=sys.executable, **options):
+    """A child of a process with simulated GPUs has them too."""
+    path = cudasim.environment()["PYTHONPATH"] if cudasim.is_active() else str(REPOSITORY)
     return subprocess.Popen(
         [interpreter, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"} | (env or {}),
+        env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -39,7 +42,8 @@ def start_ranks(count, *arguments):
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(count),
     }
-    return [start(*arguments, env=shared | {"RANK": str(rank)}) for rank in range(count)]
+    places = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+    return [start(*arguments, env=shared | place) for place in places]
 
 
 def ranks(count, *arguments):

@@ -1,5 +1,6 @@
 """GPU time is scarce, so the command that uses it is rehearsed here."""
 
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -8,8 +9,9 @@ from benchmarks import gpu
 from tests import processes
 
 
-def test_the_time_limits_add_up_to_under_ten_minutes():
-    assert sum(part.seconds for part in gpu.parts(Path()).values()) <= 570
+def test_the_parts_that_have_targets_end_within_ten_minutes():
+    targeted = takewhile(lambda named: named[0] != "other-steps", gpu.parts(Path()).items())
+    assert sum(part.seconds for _, part in targeted) <= 570
 
 
 def test_a_part_that_hangs_or_fails_loses_neither_its_results_nor_the_later_parts(

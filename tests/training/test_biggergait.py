@@ -7,14 +7,15 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.nn import functional
 
 from ccgr_data import UsageError, catalog
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.synthetic.people import make_walker
 from ccgr_data.synthetic.recording import Recording
-from ccgr_data.training import Recipe, Settings, export, load_model, read_log, train
-from ccgr_data.training.models import biggergait
+from ccgr_data.training import Recipe, Settings, Trainer, export, load_model, read_log, train
+from ccgr_data.training.models import biggergait, mask_branch
 from ccgr_data.training.models.biggergait import BiggerGait
 from ccgr_data.training.run.checkpoint import load_checkpoint
 from tests import processes
@@ -28,7 +29,7 @@ UNSCORED = Settings(device="cpu", score=False, log_every=1)
 def write_backbone(folder, kind="dinov2", seed=0, **changes):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **changes)
+    config = transformers.AutoConfig.for_model(kind, **sizes | changes)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
     return str(folder)
 
@@ -36,6 +37,12 @@ def write_backbone(folder, kind="dinov2", seed=0, **changes):
 @pytest.fixture(scope="module")
 def backbone(tmp_path_factory):
     return write_backbone(tmp_path_factory.mktemp("backbone"), hidden_dropout_prob=0.5)
+
+
+@pytest.fixture
+def any_mask(monkeypatch):
+    """Noise shows no person, so this lets a run on it go on with whatever mask it learns."""
+    monkeypatch.setattr(mask_branch, "_PERSONS_SHARE", 0)
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +105,7 @@ def test_the_learned_mask_shows_the_person_on_the_real_backbone(real_backbone):
     optimizer = torch.optim.SGD(model.mask.parameters(), 0.1, 0.9, weight_decay=5e-4)
     while model.mask.steps_left:
         optimizer.zero_grad()
-        model.mask(tokens, frames)[1].backward()
+        model.mask(tokens, frames)[1].loss.backward()
         optimizer.step()
     masks, covered = model.eval().masks(frames), functional.avg_pool2d(people, 4)
     assert masks[covered > 0.5].float().mean() > 0.75
@@ -123,7 +130,7 @@ def test_padding_chunks_folding_and_export_change_no_embedding(tmp_path, monkeyp
     expected = model(clips[:, :3]).embeddings
     exported = torch.export.export(model, (random_clips(seed=1),), strict=False).module()
     torch.testing.assert_close(exported(clips[:, :3]).embeddings, expected)
-    monkeypatch.setattr(biggergait, "_TEST_CHUNK", 2)
+    monkeypatch.setattr(biggergait, "_CHUNK_VALUES", 800)  # two frames
     model.fold_norms()
     torch.testing.assert_close(model(clips, torch.tensor([3, 5])).embeddings[0], expected[0])
 
@@ -138,6 +145,7 @@ def test_float32_gradients_are_those_of_float64(backbone):
     assert all(w.grad is None for w in (*model.backbone.parameters(), *model.mask.parameters()))
 
 
+@pytest.mark.usefixtures("any_mask")
 def test_the_mask_learns_then_freezes_and_a_run_resumes_exactly(backbone, walkers, tmp_path):
     assert train(
         recipe(backbone), tmp_path / "whole", walkers, settings=Settings(device="cpu", log_every=1)
@@ -146,7 +154,8 @@ def test_the_mask_learns_then_freezes_and_a_run_resumes_exactly(backbone, walker
     masks = []
     for steps in (1, 2, 4):
         train(recipe(backbone, steps=steps), tmp_path / "parts", walkers, settings=UNSCORED)
-        masks.append((resumed := load_model(tmp_path / "parts")).mask.down_sampling.weight)
+        (resumed := load_model(tmp_path / "parts")).mask.choose_channel()
+        masks.append(resumed.mask.down_sampling.weight)
     assert not torch.equal(masks[0], masks[1]) and torch.equal(masks[1], masks[2])
     whole = load_model(tmp_path / "whole")
     torch.testing.assert_close(tensors(resumed), tensors(whole), rtol=0, atol=0)
@@ -154,30 +163,93 @@ def test_the_mask_learns_then_freezes_and_a_run_resumes_exactly(backbone, walker
     assert {key.split(".")[0] for key in saved} == {"mask", "projections", "heads"}
 
 
+def learned_on_bright_middles(backbone, middle):
+    """A model whose last learning step has just found the mask over this share of the middle."""
+    model, tokens = small(backbone, patch_rows=32, mask_steps=1), torch.zeros(4, 32, 16, 8)
+    tokens[:, 8:20, 6:10] = 1
+    tokens[:, 8 + round(12 * middle) : 20] = 0
+    tokens[:, 0, 0] = 1  # so that BatchNorm never sees a constant
+    with torch.no_grad():
+        model.mask.down_sampling.weight[1] = 1
+    frames = random_clips(1, 4)[0]
+    masks, learning = model.mask(tokens, frames)
+    model.mask.finish_step(learning)
+    resumed = small(backbone, patch_rows=32)
+    resumed.load_state_dict(model.state_dict())
+    return masks, lambda: resumed.mask(tokens, frames)[0]
+
+
+@pytest.mark.parametrize("middle", [11 / 12, 1 / 12])
+def test_the_person_is_the_channel_that_covers_the_middle(backbone, middle):
+    learned, frozen = learned_on_bright_middles(backbone, middle)
+    for _ in range(2):
+        assert torch.equal(frozen(), learned if middle > 0.5 else ~learned)
+
+
+def test_a_mask_that_finds_no_person_stops_the_run_and_is_shown(
+    backbone, walkers, tmp_path, monkeypatch
+):
+    with pytest.raises(UsageError, match=r"not found the person.* 50% and 50%. Look at masks.png"):
+        learned_on_bright_middles(backbone, 0.5)[1]()
+    monkeypatch.setattr(mask_branch, "_PERSONS_SHARE", 1.1)
+    with pytest.raises(UsageError, match="not found the person"):
+        train(recipe(backbone), tmp_path, walkers, settings=UNSCORED)
+    assert Image.open(tmp_path / "masks.png").size == (8 * 8, 2 * 16)
+
+
+@pytest.mark.usefixtures("any_mask")
+def test_chunks_and_recomputing_change_no_step(backbone, monkeypatch):
+    def weights(**options):
+        trainer = Trainer(recipe(backbone).for_dataset("ccgr"), 3, "cpu", **options)
+        for seed in range(3):
+            trainer.step({"rgb": random_clips(4, 2, seed), "label": torch.tensor([0, 0, 1, 1])})
+        return tensors(trainer.model)
+
+    expected, sizes, normalise = weights(), [], biggergait._normalise
+    monkeypatch.setattr(biggergait, "_CHUNK_VALUES", 2400)
+    monkeypatch.setattr(biggergait, "_normalise", lambda x: sizes.append(x.numel()) or normalise(x))
+    torch.testing.assert_close(weights(recompute=True), expected, rtol=1e-3, atol=1e-4)
+    assert 1200 < max(sizes) <= 2400
+
+
+def test_the_projection_is_half_the_backbones_width_unless_a_checkpoint_has_the_old(tmp_path):
+    backbone = write_backbone(tmp_path, hidden_size=160, num_hidden_layers=6)
+    old, model = small(backbone), small(backbone)
+    assert model.projections[0].output.in_channels == 160 // 2 // 16
+    old.projections = torch.nn.ModuleList(
+        biggergait._Projection(160, 192 // 16, 4) for _ in range(6)
+    )
+    model.load_state_dict(old.state_dict())
+    assert torch.equal(*(one(random_clips()).embeddings for one in (old, model)))
+
+
 RANK = """
 import sys, torch
+from ccgr_data._runtime.ranks import gather
 from ccgr_data.training import Trainer
-from tests.training.test_biggergait import random_clips, recipe
-torch.distributed.init_process_group("gloo")
-trainer = Trainer(recipe(sys.argv[1]).for_store(mini=True), 3, "cpu")
-rank = torch.distributed.get_rank()
-for step in range(3):
-    before = trainer.model.mask.down_sampling.weight.clone()
-    trainer.step({"rgb": random_clips(seed=2 * step + rank), "label": torch.tensor([rank, rank])})
-    assert torch.equal(before, trainer.model.mask.down_sampling.weight) == (step == 2)
-torch.save(dict(trainer.model.named_parameters()), f"{sys.argv[2]}/{rank}.pt")
-trainer.close()
-torch.distributed.destroy_process_group()
+from ccgr_data.training.distributed import working_on
+from tests.training.test_biggergait import mask_branch, random_clips, recipe
+mask_branch._PERSONS_SHARE = 0
+with working_on("cuda") as device:
+    trainer = Trainer(recipe(sys.argv[1]).for_dataset("ccgr"), 3, device, recompute=True)
+    rank, mask, states = device.index, trainer.model.mask, []
+    for step in range(4):
+        trainer.step({"rgb": random_clips(seed=2 * step + rank), "label": torch.tensor([rank] * 2)})
+        states.append((mask.get_extra_state(), mask.down_sampling.weight.tolist()))
+    first, second = gather(states)
+    assert first == second and "middle" in states[1][0] and states[2] == states[3], (first, second)
+    trainer.close()
 """
 
 
-def test_ranks_learn_one_mask_and_then_leave_it(backbone, tmp_path):
-    processes.ranks(2, "-c", RANK, backbone, tmp_path)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert first["mask.down_sampling.weight"].any()
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_ranks_learn_one_mask_and_then_leave_it(backbone, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    processes.ranks(2, "-c", RANK, backbone)
 
 
+@pytest.mark.usefixtures("any_mask")
 def test_a_copy_of_its_file_trains_the_same_as_a_users_model(backbone, walkers, tmp_path):
     own = f"{shutil.copy(biggergait.__file__, tmp_path / 'my_biggergait.py')}:BiggerGait"
     for run, model in (("ours", "biggergait"), ("own", own)):
@@ -198,11 +270,13 @@ def test_a_mask_from_a_file_stays_and_the_run_opens_without_it(backbone, walkers
     assert model.masks(random_clips()[0]).shape == (3, 4, 2)
 
 
+@pytest.mark.usefixtures("any_mask")
 def test_opengaits_checkpoint_embeds_and_starts_a_run(ccgr, backbone, walkers, tmp_path):
     run, theirs, out = tmp_path / "run", tmp_path / "theirs.pt", tmp_path / "theirs.npz"
     train(recipe(backbone, steps=2, form="plain"), run, walkers, settings=Settings(device="cpu"))
     export(run, theirs)
     ours, weights = load_model(run), torch.load(theirs)["model"]
+    ours.mask.choose_channel()
     weights |= {f"Backbone.{key}": value for key, value in ours.backbone.state_dict().items()}
     weights |= {"Gait_Net.Gait_List.0.FCs.fc_bin": torch.ones(1), "Renamed.weight": torch.ones(1)}
     embed = ["embed", theirs, "--root", walkers, "--out", out, "--model-arg", "patch_rows=4"]
@@ -213,7 +287,7 @@ def test_opengaits_checkpoint_embeds_and_starts_a_run(ccgr, backbone, walkers, t
     later = recipe(backbone, steps=1, form="plain").model_copy(update={"rate": 1e-12})
     train(later, tmp_path / "later", walkers, init=theirs, settings=UNSCORED)
     started = load_model(tmp_path / "later")
-    for part in ("mask.down_sampling", "projections", "heads"):
+    for part in ("mask.down_sampling", "projections", "heads.0.blocks", "heads.11.head"):
         both = (list(model.get_submodule(part).parameters()) for model in (started, ours))
         torch.testing.assert_close(*both)
     assert "mask" not in read_log(tmp_path / "later")[0]
@@ -256,7 +330,9 @@ def test_mistakes_are_named(backbone, tmp_path, monkeypatch):
 
 
 @pytest.mark.cuda
-def test_it_trains_and_is_scored_on_a_gpu(backbone, walkers, tmp_path):
+@pytest.mark.usefixtures("any_mask")
+def test_it_trains_and_is_scored_on_a_gpu_with_no_network(backbone, walkers, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert train(recipe(backbone), tmp_path, walkers, settings=Settings(device="cuda")).sequences
     clips, model = random_clips(), load_model(tmp_path)
     with torch.no_grad():

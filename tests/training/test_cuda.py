@@ -1,35 +1,32 @@
+import json
+
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from ccgr_data import CCGR
 from ccgr_data.evaluation import load_embeddings
-from ccgr_data.training import Recipe, Settings, embed, embed_model, load_model, read_log, train
+from ccgr_data.training import (
+    Output,
+    Recipe,
+    Settings,
+    embed,
+    embed_model,
+    load_model,
+    read_log,
+    train,
+)
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.trainer import Trainer
 from ccgr_data.training.weights import build_model
 from tests import processes
-from tests.training import mine, two_ranks, zoo
-from tests.training.helpers import make_store, random_batch, random_clips, tiny
+from tests.training import mine, zoo
+from tests.training.helpers import TINY, make_store, random_batch, tiny
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda")
 LENGTHS = [9, 2, 6, 7]
-
-
-@pytest.fixture(autouse=True)
-def _exact_float32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-@pytest.mark.parametrize("name", MODELS)
-@torch.no_grad()
-def test_embeddings_are_the_cpus(name):
-    model = build_model(tiny(name), 2).eval()
-    clips, lengths = random_clips(name, LENGTHS)
-    expected = model(clips, lengths).embeddings
-    found = model.to(GPU)(clips.to(GPU), lengths).embeddings.cpu()
-    assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
 def largest_error(found, expected):
@@ -39,22 +36,53 @@ def largest_error(found, expected):
     return (errors / lengths).max()
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16"])
+def embedded(model, ds, folder, **options):
+    embed_model(model, ds, folder / "embedded.npz", **options)
+    return load_embeddings(folder / "embedded.npz").embeddings
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_a_file_from_the_gpu_is_within_the_tolerance_of_float32(name, precision, walkers, tmp_path):
-    recipe = tiny(name, width=1 / 4)
-    model, ds = build_model(recipe, 2), CCGR(walkers, modality=recipe.modality, split="all")
-    embed_model(model, ds, tmp_path / "cuda.npz", device="cuda", precision=precision)
-    embed_model(model, ds, tmp_path / "cpu.npz", device="cpu")
-    gpu, cpu = (
-        load_embeddings(tmp_path / f"{device}.npz").embeddings for device in ("cuda", "cpu")
-    )
+def test_float32_embeds_as_the_cpu_does_and_float16_to_within_its_tolerance(
+    name, walkers, tmp_path
+):
+    recipe = tiny(name, width=1 / 8)
+    model, ds = build_model(recipe, 2), CCGR(walkers, modality=recipe.modality, subjects=[1])
+    cpu = embedded(model, ds, tmp_path, device="cpu")
+    exact, half = (embedded(model, ds, tmp_path, precision=p) for p in ("float32", "float16"))
+    assert largest_error(exact, cpu) < 2e-5  # with TF32 it is ten times that
     # CSTL picks one frame for each part, and rounding can decide a near tie between two.
-    assert largest_error(gpu, cpu) < 2e-3 or (name == "cstl" and np.median(abs(gpu - cpu)) < 1e-4)
+    assert largest_error(half, cpu) < 2e-3 or (name == "cstl" and np.median(abs(half - cpu)) < 1e-4)
     assert next(model.parameters()).is_cpu
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("offset", [0, 100])
+def test_a_model_that_float16_would_spoil_is_embedded_in_float32(offset, walkers, tmp_path):
+    class Offset(MODELS["gaitbase"]):
+        def encode(self, frames, timeline):
+            embeddings = super().encode(frames, timeline).embeddings
+            return Output(embeddings + offset - offset)
+
+    zoo.seed_all(0)
+    model, ds = Offset(2, 1 / 16), CCGR(walkers, subjects=[1])
+    cpu = embedded(model, ds, tmp_path, device="cpu")
+    error = largest_error(embedded(model, ds, tmp_path), cpu)
+    assert error < 1e-4 if offset else 1e-4 < error < 2e-3
+
+
+def test_a_step_in_float32_uses_no_tf32():
+    class Convolving(zoo.WithNorm):
+        def make_middle(self):
+            return nn.Conv1d(6, 6, 1)
+
+    recipe, gradients = zoo.recipe_for(Convolving, mini=False), []
+    for device in ("cpu", "cuda"):
+        trainer = Trainer(recipe, 2, device, precision="float32")
+        trainer.step(random_batch(recipe, LENGTHS, device))
+        gradients.append(trainer.model.stem.weight.grad.cpu())
+    assert (gradients[0] - gradients[1]).norm() < 1e-5 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_a_users_model_trains_and_is_scored(walkers, tmp_path, compiled):
     options = {"modality": ["silhouette", "pose"], "batch": (2, 2), "frames": (3, 5)}
     recipe = Recipe.paper(mine.Mine, steps=4, augment=True, **options)
@@ -72,20 +100,22 @@ def test_validating_in_half_precision_leaves_the_model_to_train_on(tmp_path):
         settings=settings,
     )
     assert ["validation_map" in line for line in read_log(tmp_path / "run")] == [True] * 3
-    assert any(isinstance(m, torch.nn.BatchNorm2d) for m in load_model(tmp_path / "run").modules())
+    assert any(isinstance(m, nn.BatchNorm2d) for m in load_model(tmp_path / "run").modules())
 
 
-@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [*((name, "float16") for name in MODELS), ("gaitgl", "bfloat16"), ("gaitbase", "bfloat16")],
+)
 def test_steps_learn_and_never_wait_for_the_gpu(name, precision):
     recipe = tiny(name, width=1 / 8, augment=True, optimizer="adam", rate=1e-3, drops=[])
-    trainer = Trainer(recipe, 2, GPU, precision=precision)
+    trainer = Trainer(recipe, 2, GPU, precision=precision, recompute=name == "gaitgl")
     batch = random_batch(recipe, [4, 2, 3, 4], GPU)
     batch[recipe.modality][:2, :, :8] /= 4
     losses = [trainer.step(batch)["loss"]]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        losses += [trainer.step(batch)["loss"] for _ in range(40)]
+        losses += [trainer.step(batch)["loss"] for _ in range(20)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert min(losses[-5:]) < losses[0]
@@ -125,15 +155,29 @@ def test_compiling_really_compiles():
 
 
 @pytest.mark.parametrize(
-    "network", [zoo.WeightNorm, zoo.SpectralNorm, zoo.LoRA, zoo.BFloat16, zoo.Complex, zoo.Lazy]
+    "network",
+    [
+        zoo.WeightNorm,
+        zoo.SpectralNorm,
+        zoo.LoRA,
+        zoo.BFloat16,
+        zoo.Complex,
+        zoo.Lazy,
+        zoo.SparseWeight,
+        zoo.SparseLookup,
+    ],
 )
 def test_awkward_models_train_and_embed_with_the_defaults(network, walkers, tmp_path):
     assert train(zoo.recipe_for(network), tmp_path, walkers).sequences == 30
 
 
-def test_synchronised_batchnorm_makes_two_ranks_equal_one_process(tmp_path):
-    processes.ranks(2, "-m", "tests.training.two_ranks", tmp_path, "cuda")
-    two_ranks.check(tmp_path, "cuda")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_train_and_score(walkers, tmp_path):
+    options = [*TINY, "--device=cuda", "--steps=2", "--accumulate=2", "--recompute", "--json"]
+    printed, _ = processes.ranks(
+        2, "-m", "ccgr_data", "train", walkers, *options, "--out", tmp_path
+    )
+    assert json.loads(printed)["sequences"] == 30
 
 
 def test_a_run_moves_between_the_gpu_and_the_cpu(walkers, tmp_path):

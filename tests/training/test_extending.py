@@ -58,6 +58,27 @@ def test_batch_reaches_forward_augment_and_the_losses(walkers, tmp_path):
     assert train(recipe, tmp_path, walkers, settings=settings).sequences == 30
 
 
+def test_a_margin_head_gets_labels_in_training_and_none_in_testing(walkers, tmp_path):
+    class ArcFace(zoo.Base):
+        def augment(self, x, batch, labels):
+            assert labels is batch["label"]
+            return torch.cat([x, x.flip(-1)])
+
+        def forward(self, x, labels, batch, *more, **options):
+            assert labels is (batch["label"] if self.training else None)
+            assert not (more or options)
+            return super().forward(x)
+
+    assert train(zoo.recipe_for(ArcFace, augment=True), tmp_path, walkers).sequences == 30
+
+
+@pytest.mark.parametrize("method", ["forward", "training_losses", "augment", "test_embeddings"])
+def test_an_argument_with_an_unknown_name_is_refused(method, walkers, tmp_path):
+    network = type("Unnamed", (zoo.Base,), {method: lambda self, first, targets: None})
+    with pytest.raises(UsageError, match=r"needs 'targets', .* passed by name: .*labels"):
+        train(zoo.recipe_for(network, augment=True), tmp_path, walkers)
+
+
 def bags_and_coats(ds, step, rng):
     covariates = np.array(ds.table["covariate"].to_pylist())
     return rng.choice(
@@ -205,6 +226,10 @@ class IgnoresLengths(zoo.Base):
     declaration = Declaration(handles_padding=True)
 
 
+class GathersNothingKnown(zoo.Base):
+    declaration = Declaration(gathered=("features",))
+
+
 class Plateau(zoo.Base):
     def configure_optimizer(self, recipe):
         optimizer = torch.optim.Adam(self.parameters())
@@ -226,6 +251,7 @@ class LossForEachSample(zoo.Base):
         (UnknownMetric, "Unknown metric 'manhattan'"),
         (NoPooling, "must have one shape"),
         (IgnoresLengths, "needs an argument named `lengths`"),
+        (GathersNothingKnown, "declares 'features' gathered, but its output has no such field"),
         (Plateau, "ReduceLROnPlateau cannot be used"),
         (LossForEachSample, r"one number each; got \(4,\) for 'sizes'"),
     ],

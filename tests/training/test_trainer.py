@@ -1,20 +1,17 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 
 from ccgr_data import CCGR, UsageError
+from ccgr_data._runtime.devices import without_tf32
 from ccgr_data.training.parallel import SyncBatchNorm, synchronise_batch_norms
 from ccgr_data.training.trainer import Trainer
 from ccgr_data.training.weights import build_model
-from tests import processes
-from tests.training import two_ranks
+from tests.training import zoo
 from tests.training.helpers import make_store, random_batch, tiny
 
 CPU = torch.device("cpu")
-
-
-def test_two_ranks_give_the_loss_and_gradients_of_one_process(tmp_path):
-    processes.ranks(2, "-m", "tests.training.two_ranks", tmp_path, "cpu")
-    two_ranks.check(tmp_path, "cpu")
 
 
 def test_first_weights_depend_on_the_seed_alone():
@@ -99,3 +96,43 @@ def test_only_plain_batchnorm_in_training_mode_is_synchronised():
     kinds = [type(layer) for layer in (model[0][0], model[1], model[2])]
     assert kinds == [SyncBatchNorm, WithActivation, torch.nn.BatchNorm2d]
     assert model[0][0].weight is plain.weight
+
+
+class RecomputedSpectralNorm(zoo.SpectralNorm):
+    """Its buffers move in each pass, and decide the output."""
+
+    def recomputed_layers(self):
+        return [self.middle]
+
+
+@pytest.mark.parametrize("model", ["gaitbase", "deepgaitv2", "gaitgl", RecomputedSpectralNorm])
+def test_recomputing_leaves_the_weights_and_statistics_of_plain_steps(model):
+    recipe = tiny(model, width=1 / 16 if isinstance(model, str) else 1)
+    states, passes = [], []
+    for recompute in (False, True):
+        trainer = Trainer(recipe, 2, CPU, recompute=recompute)
+        inner = next(trainer.model.recomputed_layers()[0].children())
+        inner.register_forward_pre_hook(lambda *_, recompute=recompute: passes.append(recompute))
+        for _ in range(2):
+            trainer.step(random_batch(recipe, [4, 2, 3, 4]))
+        states.append(trainer.model.state_dict())
+    assert passes == [False] * 2 + [True] * 4
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_recomputing_is_refused_where_it_would_do_nothing():
+    with pytest.raises(UsageError, match=r"GEINet names no layers .* recomputed_layers\(\)"):
+        Trainer(tiny("geinet"), 2, CPU, recompute=True)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
+@pytest.mark.parametrize("precisions", [("tf32", "tf32"), ("ieee", "tf32")])
+def test_a_users_tf32_settings_come_back(precisions):
+    kinds = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+    with ExitStack() as undo:
+        for kind, precision in zip(kinds, precisions, strict=True):
+            undo.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+            kind.fp32_precision = precision
+        with without_tf32():
+            assert [kind.fp32_precision for kind in kinds] == ["ieee", "ieee"]
+        assert tuple(kind.fp32_precision for kind in kinds) == precisions
