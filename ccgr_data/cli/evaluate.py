@@ -99,7 +99,8 @@ def command(
         user_path(out).mkdir(parents=True, exist_ok=True)  # fail now, not after hours of scoring
     stored = load_embeddings(embeddings)
     if submission:
-        if filters or protocol not in (None, "grew") or any((partition, one_probe, out, json)):
+        unused = partition, one_probe, precision, root, out, json
+        if filters or protocol not in (None, "grew") or any(unused):
             raise UsageError("--submission takes only --metric, --flatten and --device.")
         given: dict[str, Any] = {"metric": metric, "flatten": flatten}
         _submit(
@@ -129,9 +130,12 @@ def command(
     else:
         report.show()
     origin = report.provenance
-    is_foreign = origin and origin.training_dataset not in (None, report.benchmark)
-    is_unnamed = isinstance(report, DatasetReport) and not (origin and origin.training_dataset)
-    if not (out or report.filters) and (is_foreign or is_unnamed):
+    home = origin and origin.training_dataset
+    if isinstance(report, DatasetReport):
+        is_other = home != report.dataset or protocol is not None
+    else:  # runs of 0.2.0 and earlier do not say which of CCGR's sets they trained on
+        is_other = home not in (None, report.dataset)
+    if is_other and not (out or report.filters):
         run = run_of(user_path(embeddings), origin)
         if run and not stale_reason(run, origin):
             out = run / report.folder_name  # where `ccgr compare RUN` looks

@@ -90,10 +90,7 @@ class TestSet:
         #: CCGR's probes whose subject is not in the gallery.
         self.skipped = 0
         self.probe_sets = self._ccgr_probe_set() if self.is_ccgr else self._scorable_sets()
-        self.dataset = dataset.name if dataset else self._dataset_name(embedded)
-        own = dataset.protocol if dataset else self.protocol
-        is_own = self.is_ccgr or self.protocol in (own, protocols.LISTED, protocols.ONE_PROBE)
-        self.benchmark = self.dataset if is_own else f"{self.dataset}+{self.protocol.name}"
+        self.dataset, self.benchmark = self._names(dataset, embedded)
 
     def digest(self) -> str:
         """Equal for two test sets only if they have the same probes, galleries and rules."""
@@ -256,13 +253,17 @@ class TestSet:
             )
         return [ProbeSet(name, probes, gallery)]
 
-    def _dataset_name(self, embedded: str) -> str:
-        """For embeddings that do not come with a `DatasetInfo`."""
+    def _names(self, dataset: DatasetInfo | None, embedded: str) -> tuple[str, str]:
+        """A report's `dataset` and `benchmark`. Published scores are looked up by the second."""
+        name, protocol = dataset.name if dataset else embedded, self.protocol
         if self.is_ccgr:
             is_mini = self.lists.gallery and density(self.codes) < MIN_DENSITY
-            return CCGR_MINI.name if is_mini else embedded
-        known = DATASETS.get(embedded)
-        return embedded if known and known.protocol == self.protocol else self.protocol.name
+            return (CCGR_MINI.name, CCGR_MINI.name) if is_mini else (name, name)
+        if not (dataset or (name in DATASETS and DATASETS[name].protocol == protocol)):
+            name = protocol.name  # the provenance has at most a folder's name
+        info = DATASETS.get(name, dataset)
+        is_usual = not info or protocol in (info.protocol, protocols.LISTED, protocols.ONE_PROBE)
+        return name, name if is_usual else f"{name}+{protocol.name}"
 
 
 def some(names: Iterable[str], most: int = 12) -> str:

@@ -230,6 +230,16 @@ def test_the_whole_test_set_stands_beside_the_published_scores(capsys):
         assert f"GaitBase, silhouette OpenGait's model zoo {figures}" in text
 
 
+def test_another_protocol_never_stands_beside_the_published_scores():
+    keys, easier = whole("casia-b"), Protocol(name="casia-b", gallery="*", probes={"NM": "nm-05"})
+    for options in (
+        {"protocol": easier},
+        {"dataset": replace(DATASETS["casia-b"], protocol=easier)},
+    ):
+        report = perfect(keys, **options)
+        assert (report.benchmark, report.published) == ("casia-b+casia-b", ())
+
+
 def test_every_published_figure_is_one_that_its_protocol_gives():
     for dataset in (one for one in DATASETS.values() if one.protocol):
         for source in dataset.published:
