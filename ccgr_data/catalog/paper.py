@@ -3,14 +3,19 @@
 They are from Zou et al., "Cross-Covariate Gait Recognition: A Benchmark" (AAAI 2024).
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from ccgr_data._runtime.tables import Cell, Table, Total, Value
-from ccgr_data.catalog.covariates import COVARIATES
+from ccgr_data.catalog.covariates import COVARIATES, WALKS
 from ccgr_data.catalog.views import VIEWS
 
+#: The breakdowns that are matrices, and their titles.
+MATRICES = {
+    "walk_pairs": "Rank-1 by covariate, over all pairs of different views",
+    "view_pairs": "Rank-1 by view, NM2 against NM1",
+}
 #: The columns of the three tables.
 MODELS = ("GaitBase", "DeepGaitV2", "ParsingGait")
 
@@ -157,3 +162,11 @@ def layer_table(title: str, by_view: Mapping[str, float], by_layer: Mapping[str,
     means = [fmean(by_view[view.name] for view in views if view.layer == n) for n in layers]
     rows.append(Total(["all" if by_layer else "average", *map(Value, by_layer.values() or means)]))
     return Table(title, ["angle", *layers.values()], rows)
+
+
+def matrix_rows(matrix: Mapping[str, Mapping[str, float]]) -> list[Sequence[object]]:
+    """A header of galleries, then a row for each probe. None marks a pair that has no score."""
+    present = set().union(*matrix.values())
+    galleries = [one.name for records in (WALKS, VIEWS) for one in records if one.name in present]
+    rows = ([probe, *map(row.get, galleries)] for probe, row in matrix.items())
+    return [["probe", *galleries], *rows]

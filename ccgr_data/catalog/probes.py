@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ccgr_data.catalog.covariates import COVARIATES, WALKS
 from ccgr_data.catalog.keys import CELLS, GRID, PUBLISHED_SEQUENCES, Codes
+from ccgr_data.catalog.presets import preset_mask
 from ccgr_data.catalog.subjects import AGE_GROUPS, LAST_SUBJECT, SUBJECTS, Person, split_of
 from ccgr_data.catalog.views import VIEWS
 
@@ -75,6 +76,15 @@ def groups_of_probes(codes: Codes) -> Iterator[tuple[str, str, NDArray[np.bool_]
         for name in dict.fromkeys(names):
             if (chosen := (np.array(names) == name)[numbers]).any():
                 yield breakdown, name, chosen
+
+
+def nested_covariates(codes: Codes) -> Iterator[tuple[int, NDArray[np.bool_]]]:
+    """Each N at which the preset `covariates-N` gains some of these probes, with its mask."""
+    before = 0
+    for count in range(1, len(COVARIATES) + 1):
+        if (chosen := preset_mask(f"covariates-{count}", codes, codes)).sum() > before:
+            before = chosen.sum()
+            yield count, chosen
 
 
 def density(codes: Codes) -> float:

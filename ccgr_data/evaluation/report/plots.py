@@ -6,16 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ccgr_data._runtime.figures import new_figure
-from ccgr_data.evaluation.report.tables import matrix_rows
+from ccgr_data.catalog.paper import MATRICES, matrix_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_TITLES = {
-    "walk_pairs": "Rank-1 by covariate, over all pairs of different views",
-    "view_pairs": "Rank-1 by view, NM2 against NM1",
-    "cmc": "Cumulative match characteristic",
-}
 
 
 def heat_map(
@@ -29,7 +23,7 @@ def heat_map(
     axes.set_xticks(range(len(galleries)), list(map(str, galleries)), rotation=90, fontsize=7)
     axes.set_yticks(range(len(rows)), list(matrix), fontsize=7)
     axes.set(xlabel="gallery", ylabel="probe")
-    figure.suptitle(_TITLES[name])
+    figure.suptitle(MATRICES[name])
     axes.set_title("\n".join(caveats), fontsize=8)
     figure.colorbar(image, label="rank-1 (%)", shrink=0.6)
     return figure
@@ -45,6 +39,6 @@ def cmc_curve(cmc: Sequence[float], caveats: Sequence[str]) -> "Figure":
     axes.set_xticks(ticks, list(map(str, ticks)))
     axes.set_xticks([], minor=True)
     axes.grid(color="0.85")
-    figure.suptitle(_TITLES["cmc"])
+    figure.suptitle("Cumulative match characteristic")
     axes.set_title("\n".join(caveats), fontsize=8)
     return figure

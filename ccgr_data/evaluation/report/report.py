@@ -15,6 +15,7 @@ from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.names import Record, choose
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data._runtime.tables import Table, csv_text, html_page, show
+from ccgr_data.catalog.paper import MATRICES, matrix_rows
 from ccgr_data.datasets import DATASETS, DatasetInfo
 from ccgr_data.datasets.protocol import CCGR_PROTOCOLS
 from ccgr_data.datasets.published import Published
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 T = TypeVar("T")
-#: The breakdowns that are saved as files of their own.
-_MATRICES = ("walk_pairs", "view_pairs")
 
 
 class View(Generic[T]):
@@ -77,7 +76,7 @@ class Scores(Record):
     def to_dict(self) -> dict[str, Any]:
         """Everything but the matrices and `per_probe`, as `ccgr evaluate --json` prints it."""
         names = [name for name, _ in getmembers(type(self), lambda one: isinstance(one, View))]
-        names = [name for name in (*names, "intervals") if name not in _MATRICES]
+        names = [name for name in (*names, "intervals") if name not in MATRICES]
         views = {name: getattr(self, name) for name in names}
         return self.model_dump(mode="json", exclude={"scores"}) | to_jsonable_python(views)
 
@@ -220,7 +219,7 @@ class Report(Scores):
         rows = tables.score_rows(self.scores)
         texts = {"scores.csv": csv_text(rows, caveats="; ".join(self.caveats), **stamp)}
         for name, matrix in self._matrices().items():
-            texts[f"{name}.csv"] = csv_text(tables.matrix_rows(matrix), caveats=self.leak, **stamp)
+            texts[f"{name}.csv"] = csv_text(matrix_rows(matrix), caveats=self.leak, **stamp)
         texts[files.SCORES] = json.dumps(self.to_dict(), indent=2) + "\n"
         figures = {f"{name}.{ending}": plot for name, plot in self._plots()} if can_draw() else {}
         fields = json.dumps(
@@ -229,7 +228,7 @@ class Report(Scores):
         return files.write_report(user_path(folder), fields, self.per_probe, texts, figures, stamp)
 
     def _matrices(self) -> dict[str, dict[str, dict[str, float]]]:
-        return {name: matrix for name in _MATRICES if (matrix := getattr(self, name, None))}
+        return {name: matrix for name in MATRICES if (matrix := getattr(self, name, None))}
 
     def _plots(self) -> Iterator[tuple[str, "Figure"]]:
         for name, matrix in self._matrices().items():

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ccgr_data._runtime.tables import Cell, Table, Total, Value
 from ccgr_data.catalog import paper
-from ccgr_data.catalog.keys import GRID
 from ccgr_data.datasets.published import Published
 from ccgr_data.evaluation.report.scores import LABELS, Group, Measure, Score
 
@@ -125,13 +124,6 @@ def score_rows(scores: Iterable[Score]) -> list[Sequence[object]]:
             what = f"{figure}_{by}" if size else by or figure
             rows.append((what, name or probe_set, percent, *(interval or ("", ""))))
     return rows
-
-
-def matrix_rows(matrix: Mapping[str, Percents]) -> list[Sequence[object]]:
-    """A header of galleries, then a row for each probe. None marks a pair that has no score."""
-    galleries = sorted(set().union(*matrix.values()), key=[*GRID.conditions, *GRID.views].index)
-    rows = ([probe, *map(row.get, galleries)] for probe, row in matrix.items())
-    return [["probe", *galleries], *rows]
 
 
 def _breakdown(scores: Iterable[Score], by: str) -> dict[str, float]:

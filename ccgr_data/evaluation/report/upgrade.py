@@ -13,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from ccgr_data.catalog.paper import MATRICES
 from ccgr_data.catalog.probes import MIN_DENSITY, codes_of, density
 from ccgr_data.datasets.ccgr import CCGR, CCGR_MINI, RETRIEVAL
 from ccgr_data.datasets.protocol import CCGR_PROTOCOLS
@@ -25,7 +26,6 @@ FORMAT_VERSION = 4
 
 _NO_PROBES = pa.schema({"key": "string", "subject": "int32", "walk": "string", "view": "string"})
 _BREAKDOWNS = ("by_probe", "by_gallery", "by_covariate", "by_group", "by_view", "by_layer")
-_MATRICES = ("walk_pairs", "view_pairs")
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def _fields_of_0_1(folder: Path) -> dict[str, Any] | None:
 
 def _read_matrices(folder: Path) -> dict[str, Any]:
     matrices = {}
-    for path in filter(Path.exists, (folder / f"{name}.csv" for name in _MATRICES)):
+    for path in filter(Path.exists, (folder / f"{name}.csv" for name in MATRICES)):
         rows = csv.DictReader(path.read_text("utf-8").splitlines())
         cells = {row.pop("probe"): row for row in rows}
         matrices[path.stem] = {
@@ -82,9 +82,9 @@ def _long_form(fields: dict[str, Any]) -> dict[str, Any]:
     if fields["protocol"] not in CCGR_PROTOCOLS:
         for probe_set, views in fields.pop("by_view").items():
             scores += [Score("rank1", views[v], None, probe_set, "by_view", v) for v in views]
-    for by in (*_BREAKDOWNS, *_MATRICES):
+    for by in (*_BREAKDOWNS, *MATRICES):
         for name, line in fields.pop(by, {}).items():
-            cells = line.items() if by in _MATRICES else [("", line)]
+            cells = line.items() if by in MATRICES else [("", line)]
             scores += [Score("rank1", p, by=by, name=name, against=other) for other, p in cells]
     for by in ("by_age", "by_gender"):
         for name, group in fields.pop(by, {}).items():

@@ -9,9 +9,7 @@ import pyarrow as pa
 
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.tables import Table
-from ccgr_data.catalog import COVARIATES
-from ccgr_data.catalog.presets import preset_mask
-from ccgr_data.catalog.probes import codes_of, people_of
+from ccgr_data.catalog.probes import codes_of, nested_covariates, people_of
 from ccgr_data.catalog.selection import GridSelection
 from ccgr_data.datasets.ccgr import EASY, HARD, RETRIEVAL
 from ccgr_data.evaluation.report import files, tables, upgrade
@@ -77,12 +75,8 @@ class CCGRReport(Report):
 
     def covariate_curve(self) -> dict[int, Group]:
         """Figure 9: for each N that adds probes, the figures of the preset `covariates-N`."""
-        codes, curve, before = codes_of(self.per_probe), {}, 0
-        for count in range(1, len(COVARIATES) + 1):
-            chosen = preset_mask(f"covariates-{count}", codes, codes)
-            if chosen.sum() > before:
-                curve[count], before = Group.of(self.per_probe.filter(chosen)), chosen.sum()
-        return curve
+        masks = nested_covariates(codes_of(self.per_probe))
+        return {count: Group.of(self.per_probe.filter(chosen)) for count, chosen in masks}
 
     def _breakdowns(self) -> Iterator[Table]:
         is_retrieval = self.protocol == RETRIEVAL.name
