@@ -132,9 +132,9 @@ def synchronise_batch_norms(model: nn.Module) -> None:
     torch's conversion would also take subclasses, and drop their `forward` and any hooks.
     """
     for layer in model.modules():
-        if type(layer) in BATCH_NORMS and layer.training:
+        if type(layer) in (*BATCH_NORMS, nn.SyncBatchNorm) and layer.training:
             layer.__class__ = SyncBatchNorm
-            layer.process_group = None  # type: ignore[assignment]
+            vars(layer).setdefault("process_group", None)
 
 
 @contextmanager

@@ -64,7 +64,7 @@ class Trainer:
         recompute: bool = False,
     ) -> None:
         self.recipe, classes, modalities = _for_data(recipe, classes)
-        on_gpu = str(device).startswith("cuda")
+        on_gpu = torch.device(device).type == "cuda"
         self.device = compute_device(device) if on_gpu else torch.device(device)
         if on_gpu and current_rank().world_size > 1:
             torch.cuda.set_device(self.device)  # NCCL and the loader's "cuda" take the current one
