@@ -97,6 +97,9 @@ def main(names: list[str]) -> None:
             arguments = {"backbone": write_backbone(Path(scratch))} if name == "biggergait" else {}
             for dataset, recipe in recipes_of(name, arguments).items():
                 report(f"{name} on {dataset}", recipe)
+            if name == "biggergait":
+                plain = Recipe.paper(name, dataset="ccgr", model_args=arguments | {"form": "plain"})
+                report(f"{name} in its plain form", plain)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ class Trainer:
             trainer.step(batch)
 
     In place of the dataset, it takes the number of subjects. With several ranks, join the process
-    group first.
+    group first. The ranks first meet in `step` or `fit_memory`, so one alone may build a trainer.
     """
 
     def __init__(

@@ -97,8 +97,9 @@ class _Projection(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         maps = self.output(functional.gelu(self.hidden(apply_norm(self.input_norm, maps))))
-        maps = functional.interpolate(maps, scale_factor=2, mode="bilinear")
-        return apply_norm(self.output_norm, maps).sigmoid()
+        enlarged = functional.interpolate(maps, scale_factor=2, mode="bilinear")
+        # Autocast enlarges in float32, which would double the memory that the result holds.
+        return apply_norm(self.output_norm, enlarged).sigmoid().to(maps.dtype)
 
 
 class _Head(nn.Module):
@@ -221,16 +222,18 @@ class BiggerGait(GaitModel):
         return clips.transpose(1, 2), lengths
 
     def encode(self, frames: Tensor, timeline: Timeline) -> BiggerGaitOutput:  # type: ignore[override]
-        # In training, BatchNorm and the mask branch need the whole batch at once.
-        chunks = [frames] if self.training else self._chunks(frames)
-        projected, learning = zip(*map(self._project, chunks), strict=True)
+        if self.training:  # BatchNorm and the mask branch need the whole batch at once
+            groups, learning = self._project(frames)
+        else:
+            projected = [self._project(chunk)[0] for chunk in self._chunks(frames)]
+            groups, learning = [torch.cat(maps) for maps in zip(*projected, strict=True)], None
         groups_per_head = len(self.projections) // len(self.heads)
         outputs = [
-            self.heads[group // groups_per_head](torch.cat(maps), timeline)
-            for group, maps in enumerate(zip(*projected, strict=True))
+            self.heads[group // groups_per_head](maps, timeline)
+            for group, maps in enumerate(groups)
         ]
         embeddings, logits = (torch.cat(parts, 2) for parts in zip(*outputs, strict=True))
-        return BiggerGaitOutput(embeddings, logits, learning[0])
+        return BiggerGaitOutput(embeddings, logits, learning)
 
     @torch.no_grad()
     def masks(self, frames: Tensor) -> Tensor:
