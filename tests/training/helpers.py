@@ -1,6 +1,7 @@
 """Tiny recipes, random batches shaped as the loader's are, and stores of noise."""
 
 from itertools import cycle
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -46,3 +47,9 @@ def make_store(folder, keys, lengths=(2, 5, 3, 7), also=(), side=64, **options):
             trees.put(folder / "tree", key, modality, trees.array_for(key, modality, length + 1))
     ingest([folder / "tree"], Location(folder / "store"), **options)
     return folder / "store"
+
+
+def edit(path, old, new):
+    text = Path(path).read_text()
+    assert old in text
+    Path(path).write_text(text.replace(old, new))

@@ -19,7 +19,7 @@ from ccgr_data.training.run.checkpoint import load_checkpoint
 from ccgr_data.training.run.folder import kept_checkpoint
 from tests import processes, trees
 from tests.training import zoo
-from tests.training.helpers import make_store
+from tests.training.helpers import edit, make_store
 
 CELLS = ["NM1/L1-000", "NM1/L1-090", "BG/L1-000", "BG/L1-090"]
 KEYS = [f"{subject:04d}/{cell}" for subject in (1, 2, 3, 4, 601, 602) for cell in CELLS]
@@ -54,12 +54,6 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
     return folder
-
-
-def edit(path, old, new):
-    text = Path(path).read_text()
-    assert old in text
-    Path(path).write_text(text.replace(old, new))
 
 
 def summary(run):
