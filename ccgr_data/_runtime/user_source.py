@@ -72,7 +72,7 @@ def files_to_keep(network: type) -> dict[str, bytes]:
     A file that is calling this is a launcher, and one with only values is a configuration. Both
     are left out, since that is where people write credentials.
     """
-    launchers = {id(frame.f_globals) for frame, _ in walk_stack(None)}
+    launchers = {id(frame.f_globals) for frame, _ in walk_stack(inspect.currentframe())}
     script = getattr(sys.modules["__main__"], "__file__", None)
     kept: dict[str, bytes] = {}
     pending = [_globals_of(kind) for kind in network.__mro__]
@@ -138,15 +138,11 @@ def _users_file(names: Globals) -> _File | None:
     return _File(root, path.relative_to(root).as_posix(), text_of(module, path))
 
 
-def _functions_of(part: Any) -> list[FunctionType]:
-    members = vars(part).values() if isinstance(part, type) else [part]
-    return [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
-
-
 def _script_of(part: Any) -> bytes:
     """The script, or the notebook's cell. Code from `python -c` has no source."""
-    files = [function.__code__.co_filename for function in _functions_of(part)]
-    files.append(_globals_of(part).get("__file__", ""))
+    members = vars(part).values() if isinstance(part, type) else [part]
+    functions = (inspect.unwrap(one) for one in members if isinstance(one, FunctionType))
+    files = [_globals_of(part).get("__file__", ""), *(f.__code__.co_filename for f in functions)]
     return "".join(next(filter(None, map(linecache.getlines, files)), [])).encode()
 
 

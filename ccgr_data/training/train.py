@@ -256,6 +256,12 @@ def _announce(job: Job, trainer: Trainer, origin: str) -> None:
             f"In {resampled:,} sequences the modalities differ in length, so the longer ones "
             "are resampled to the shortest."
         )
+    computed = {name.split()[0] for name in job.run.fingerprint}
+    if "model" in job.run.code and (lacking := sorted({"embedding", "loss"} - computed)):
+        lines.append(
+            f"The model gives no {' or '.join(lacking)} for a small trial input, so a later change "
+            "to that is noticed only if it is in the model's own file."
+        )
     if trainer.scheduler:
         lines.append("The model's own scheduler replaces the recipe's schedule and warm-up.")
     if drifting := _frozen_norms_in_training_mode(trainer.model):

@@ -61,7 +61,7 @@ class UserCode:
         if earlier.data:  # before that, a run did not name its code
             changes = _edits(earlier, self._sources(), _ROLES)
         if earlier.fingerprint:
-            length = {name: earlier.recipe[name] for name in ("steps", "drops")}
+            length = {name: earlier.recipe[name] for name in ("steps", "schedule", "drops")}
             probe = partial(self._probe, earlier, self.recipe.model_copy(update=length))
             results = fingerprint.changed_results(earlier.fingerprint, probe)
             return _by_role([*results, *gather(_changed_embedding(latest))[0]]) | changes
@@ -110,12 +110,10 @@ class UserCode:
         lengths = table[f"{self.recipe.modalities[0]}_length"].to_numpy().astype(int)
         key = table["key"][np.abs(lengths - self.recipe.frames[1]).argmin()].as_py()
         untransformed = Settings(loader=self.settings.access)
-        sample = whole_sequences(self.recipe, self.root, untransformed, split="all", keys=[key])[
-            key
-        ]
-        stored = fingerprint.spec_of(sample)
+        ds = whole_sequences(self.recipe, self.root, untransformed, split="all", keys=[key])
+        stored = fingerprint.spec_of(ds[key])
         with seeded(0):
-            tested = fingerprint.spec_of(transform(sample)) if transform else stored
+            tested = fingerprint.spec_of(transform(ds[key])) if transform else stored
         # Text that a transform adds never reaches the model, and could be a signed URL.
         arrays = {name: one for name, one in tested.items() if not isinstance(one, str)}
         return {"stored": stored, "tested": arrays | {"key": key}}

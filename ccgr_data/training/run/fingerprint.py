@@ -5,6 +5,7 @@ rounding differs. Code that needs a GPU runs there, and its results get names of
 """
 
 import math
+import re
 import warnings
 import zlib
 from collections import defaultdict
@@ -69,7 +70,7 @@ def of_training(recipe: Recipe, run: Run, ds: CCGR, samples: list[Sample]) -> Fi
             values = _finite(torch.stack([terms[name].cpu() for name in sorted(terms)]))
             yield "loss", Measurement.of(values, _rounding(trainer.model))
 
-    return _on_cpu_or_gpu(on, "loss")
+    return _on_cpu_or_gpu(on)
 
 
 def of_weights(model: nn.Module, run: Run) -> Fingerprint:
@@ -78,7 +79,7 @@ def of_weights(model: nn.Module, run: Run) -> Fingerprint:
     def on(device: torch.device) -> Iterator[tuple[str, Measurement]]:
         yield "embedding", _embedding(model, run, device)
 
-    return _on_cpu_or_gpu(on, "embedding")
+    return _on_cpu_or_gpu(on)
 
 
 def of_samples(role: str, samples: Iterable[Sample]) -> Fingerprint:
@@ -137,19 +138,21 @@ def _pattern(spec: ArraySpec) -> Tensor:
 
 
 def _on_cpu_or_gpu(
-    results_on: Callable[[torch.device], Iterator[tuple[str, Measurement]]], last: str
+    results_on: Callable[[torch.device], Iterator[tuple[str, Measurement]]],
 ) -> Fingerprint:
     """What the code cannot compute from so small an input is left out.
 
     A real fault in it shows, with its traceback, once it trains or embeds.
     """
     found: Fingerprint = {}
-    with suppress(Exception):
+    try:
         found.update(results_on(torch.device("cpu")))
-    if last not in found and torch.cuda.is_available():
-        with suppress(Exception):
+    except Exception as error:
+        # Any other fault, such as an index out of range, would end the process on a GPU.
+        if torch.cuda.is_available() and re.search("cpu|gpu|cuda", str(error), re.IGNORECASE):
             gpu = torch.device("cuda", torch.cuda.current_device())
-            found.update((f"{name} on a GPU", measured) for name, measured in results_on(gpu))
+            with suppress(Exception):
+                found.update((f"{name} on a GPU", result) for name, result in results_on(gpu))
     return found
 
 
@@ -181,7 +184,7 @@ def _optimizer(trainer: Trainer) -> Measurement:
 
 
 def _rounding(model: nn.Module) -> float:
-    is_half = any(w.is_cuda or w.dtype in (torch.half, torch.bfloat16) for w in model.parameters())
+    is_half = any(weight.dtype in (torch.half, torch.bfloat16) for weight in model.parameters())
     return _HALF_ROUNDING if is_half else _ROUNDING
 
 
