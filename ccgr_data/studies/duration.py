@@ -47,9 +47,12 @@ def _seconds_per_step(
 ) -> float:
     ds = training_data(recipe, root, **{**(options.get("filters") or {}), **settings.loader})
     stream = training_batches(recipe, ds, device, settings.threads, options.get("sampler"))
-    trainer = Trainer(recipe, ds, device, precision=settings.precision)
+    trainer = Trainer(
+        recipe, ds, device, precision=settings.precision, recompute=settings.recompute
+    )
     with closing(trainer):
         batch = next(iter(stream))  # one batch throughout, since each new shape is slow at first
+        trainer.fit_memory(batch)
         for count in (_WARM_STEPS, _TIMED_STEPS):
             start = perf_counter()
             losses = [trainer.step(batch)["loss"] for _ in range(count)]
