@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from ccgr_data import CCGR, catalog
-from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES, unpack
+from ccgr_data.catalog.keys import CELLS, GRID, PUBLISHED_SEQUENCES, unpack
 from ccgr_data.ingest import derive, ingest
-from ccgr_data.store.format.index import ROW, encode_index
+from ccgr_data.store.format.index import empty_rows, encode_index, index_table
 from ccgr_data.store.format.manifest import MANIFEST, Contents, Index, Manifest, Shard
 
 FEATURES = (512, 384)
@@ -109,7 +109,7 @@ def write_full_index(root: Path) -> None:
     """A synthetic manifest and index as large as CCGR's. With no shards, it can only be opened."""
     random = np.random.default_rng(0)
     grid = np.add.outer([s.id * CELLS for s in catalog.SUBJECTS], np.arange(CELLS)).ravel()
-    rows = np.zeros(PUBLISHED_SEQUENCES["CCGR"], ROW)
+    rows = empty_rows(GRID, PUBLISHED_SEQUENCES["CCGR"])
     rows["code"] = np.sort(random.choice(grid, len(rows), replace=False))
     rows["frames"] = random.integers(40, 180, len(rows))
     rows["size"] = rows["frames"] * 260 + random.integers(0, 3000, len(rows))
@@ -123,14 +123,15 @@ def write_full_index(root: Path) -> None:
         path = f"silhouette/{subject:04d}.tar"
         shards.append(
             Shard(
-                path=path, size=int(ends[-1]), sha256="0" * 64, subject=subject, sequences=len(own)
+                path=path, size=int(ends[-1]), sha256="0" * 64, number=subject, sequences=len(own)
             )
         )
-    data = encode_index(rows)
+    values = [(*row[1:-1], None, "64x64", None) for row in rows.tolist()]
+    data = encode_index(index_table(GRID, rows["code"], values))
     sha256, checksum = hashlib.sha256(data).hexdigest(), zlib.crc32(data)
     index = Index(path="silhouette/index.parquet", size=len(data), sha256=sha256, checksum=checksum)
     (root / "silhouette").mkdir(parents=True)
     (root / index.path).write_bytes(data)
-    contents = Contents(index=index, shards=tuple(shards))
+    contents = Contents(codec="lz4", index=index, shards=tuple(shards))
     manifest = Manifest(origin="synthetic", modalities={"silhouette": contents})
     (root / MANIFEST).write_bytes(manifest.to_bytes())

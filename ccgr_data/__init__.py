@@ -12,7 +12,7 @@ from ccgr_data.errors import CCGRError, DataError, UsageError
 if TYPE_CHECKING:
     from ccgr_data import catalog
     from ccgr_data.evaluation import evaluate
-    from ccgr_data.loading import CCGR, Frames, transforms
+    from ccgr_data.loading import CCGR, Frames, GaitDataset, transforms
     from ccgr_data.loading.collate import collate
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "CCGRError",
     "DataError",
     "Frames",
+    "GaitDataset",
     "UsageError",
     "catalog",
     "collate",

@@ -15,3 +15,12 @@ class DataError(CCGRError):
 
 class LostError(DataError):
     """Stored bytes are gone or changed, not just out of reach."""
+
+
+def keep_traceback(error: BaseException) -> None:
+    """Mark an error in a user's own code, which a command then prints with its traceback."""
+    vars(error)["in_user_code"] = True
+
+
+def is_in_user_code(error: BaseException) -> bool:
+    return "in_user_code" in vars(error)

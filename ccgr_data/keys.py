@@ -89,6 +89,7 @@ class KeySpace:
     def parse_all(self, keys: Texts) -> Codes:
         """`parse` for many keys. Only those that are spelled otherwise are parsed one by one."""
         texts = keys.cast(pa.string()) if hasattr(keys, "cast") else pa.array(keys, pa.string())
+        texts = texts.fill_null("")
         parts = pc.split_pattern(pc.binary_join_element_wise(texts, "//", ""), "/")
         numbers = [
             pc.index_in(pc.list_element(parts, axis), names).fill_null(-1).to_numpy()

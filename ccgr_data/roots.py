@@ -25,11 +25,13 @@ def locate(root: Root, storage_options: Mapping[str, Any] | None = None) -> Loca
 
 
 def open_store(
-    root: Root = None,
+    root: Root | Store = None,
     storage_options: Mapping[str, Any] | None = None,
     cache: bool | str | os.PathLike[str] = True,
     cache_size: int | str | None = None,
 ) -> Store:
+    if isinstance(root, Store):  # from `open_dataset`, which has had to look at it
+        return root
     folder = None if isinstance(cache, bool) else cache
     return Store(locate(root, storage_options), Cache(folder, cache_size) if cache else None)
 
@@ -54,7 +56,7 @@ def _has_store(root: str) -> bool:
 
 def _demo_store() -> Path:
     from ccgr_data import synthetic
-    from ccgr_data.ingest.ingest import ingest
+    from ccgr_data.ingest.api import ingest
 
     folder = cache_home() / f"demo-{synthetic.VERSION}"
     if not (folder / MANIFEST).exists():

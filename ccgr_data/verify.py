@@ -12,17 +12,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
+from pydantic import Field
 from zlib_ng.zlib_ng import crc32
 
-from ccgr_data import catalog
 from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.threads import read_ahead
-from ccgr_data.catalog.keys import CELLS, PUBLISHED_SEQUENCES, format_key
+from ccgr_data.catalog.coverage import grid_coverage
+from ccgr_data.catalog.keys import GRID
 from ccgr_data.catalog.names import Record
 from ccgr_data.errors import DataError
+from ccgr_data.keys import KeySpace, distinct
 from ccgr_data.modalities import COMPANIONS, Modality
 from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
@@ -30,18 +33,20 @@ from ccgr_data.store import Store
 from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.codecs.lz4_blocks import check_table
 from ccgr_data.store.format.frame_shapes import format_shape
-from ccgr_data.store.format.index import Rows, rows_of
+from ccgr_data.store.format.index import Rows
 from ccgr_data.store.format.manifest import Contents, Gap, Shard
 from ccgr_data.store.format.members import (
     decode_array,
     field_name,
     is_video,
 )
-from ccgr_data.store.format.shards import sequence_json
 from ccgr_data.store.format.video import count_frames, video_frame_shape
 from ccgr_data.store.io.location import ForbiddenError, Location
 
 _CAN_FORK = sys.platform == "linux"  # Windows has no fork, and on macOS it is unsafe
+
+
+_Part = tuple[KeySpace, Rows]
 
 
 @dataclass(frozen=True)
@@ -58,14 +63,15 @@ class _ShardResult(NamedTuple):
 
 
 class Coverage(Record):
-    """How much of CCGR one modality holds. Holes are normal: the full set fills 91% of the grid."""
+    """How much one modality holds. A quick check leaves out all that needs the index."""
 
     sequences: int
-    subjects: int
-    percent_of_grid: float
-    percent_of_published: dict[str, float]
-    subjects_not_in_catalog: list[int]
-    # None in a quick check.
+    subjects: int  #: in a quick check of a dataset other than CCGR, those of the whole store
+    # For CCGR alone. Holes are normal: the full set fills 91% of the grid.
+    percent_of_grid: float | None = None
+    percent_of_published: dict[str, float] = Field(default={})
+    subjects_not_in_catalog: list[int] = Field(default=[])
+    outdated: int | None = None  #: derived results whose inputs were replaced; they are not loaded
     one_frame: int | None = None
     with_nan: int | None = None
     frame_sizes: dict[str, int] | None = None  #: sequences by size, such as "64x64"
@@ -104,19 +110,22 @@ def verify(
             if (size := sizes.get(file.path)) != file.size:
                 cause = "is missing" if size is None else f"has {size:,} of {file.size:,} bytes"
                 faults.append(Fault(file.path, None, cause))
-        coverage[modality] = _coverage(contents)
+        coverage[modality] = _coverage(store, contents)
         if quick or contents.index.path not in sizes:
             continue
         try:
-            rows = store.rows(modality)
+            rows = store.indexed_rows(modality)
         except DataError as error:
             faults.append(Fault(contents.index.path, None, str(error)))
             continue
+        current = rows
+        with suppress(DataError):  # an input's damaged index is its own fault
+            current = store.rows(modality) if contents.derived else rows
         if modality not in COMPANIONS:
-            indexes[modality] = rows
+            indexes[modality] = current
         results = list(_check_shards(store, modality, rows, sizes))
         faults += [fault for result in results for fault in result.faults]
-        coverage[modality] = _with_details(coverage[modality], rows, results)
+        coverage[modality] = _with_details(coverage[modality], store.keys, current, results)
     return Verification(
         root=str(store.location),
         synthetic=store.synthetic,
@@ -153,18 +162,29 @@ def _check_shards(
     store: Store, modality: str, rows: Rows, sizes: dict[str, int]
 ) -> Iterator[_ShardResult]:
     shards = [shard for shard in store.contents(modality).shards if sizes.get(shard.path)]
-    own_rows = [rows_of(rows, shard.subject) for shard in shards]
+    by_shard = store.by_shard(rows)
     with ExitStack() as stack:
         pool = _pool()
         stack.callback(pool.shutdown, cancel_futures=True)
         check = partial(
             _check_shard, store.location, store.modalities[modality], store.codec(modality)
         )
-        results = pool.map(check, shards, own_rows)  # forks before the bar's thread starts
+        parts = (_described(store.keys, by_shard[shard.number]) for shard in shards)
+        results = pool.map(check, shards, parts)  # forks before the bar's thread starts
         advance = stack.enter_context(progress(f"Checking {modality}", sum(s.size for s in shards)))
         for shard, result in zip(shards, results, strict=True):
             advance(shard.size)
             yield result
+
+
+def _described(keys: KeySpace, rows: Rows) -> _Part:
+    """A worker gets the names of its own rows alone, since a store may have 100,000."""
+    if keys is GRID:
+        return keys, rows
+    texts = keys.format_all(rows["code"])
+    fewer, rows = KeySpace.of(texts.to_pylist()), rows.copy()
+    rows["code"] = fewer.parse_all(texts)
+    return fewer, rows
 
 
 def _pool() -> Executor:
@@ -183,10 +203,11 @@ def _prepare_worker() -> None:
 
 
 def _check_shard(
-    location: Location, modality: Modality, codec: Codec, shard: Shard, rows: Rows
+    location: Location, modality: Modality, codec: Codec, shard: Shard, part: _Part
 ) -> _ShardResult:
     """Decode every member that the index names, and see that the tar holds those and no others."""
     faults: list[tuple[str | None, str]] = []
+    keys, rows = part
     with_nan, shapes = 0, Counter[Shape]()
     try:
         with _mapped(location, shard) as data:
@@ -195,14 +216,15 @@ def _check_shard(
             # What webdataset should find: where each member is, and what its .json says.
             expected = {}
             for code, offset, size, frames, checksum, content, _ in rows.tolist():
-                key = format_key(code)
+                key = keys.format(code)
                 try:
                     shape, has_nan = _check_member(
                         modality, codec, data[offset : offset + size], frames, checksum, content
                     )
                     with_nan += has_nan
                     shapes[shape] += 1
-                    expected[key] = (slice(offset, offset + size), sequence_json(code, frames))
+                    about = keys.describe(code) | {"frames": frames}
+                    expected[key] = (slice(offset, offset + size), about)
                 except DataError as error:
                     faults.append((key, str(error)))
             damaged = {key for key, _ in faults if key}
@@ -247,17 +269,16 @@ def _read_as_webdataset(
 
     try:
         for sample in group_by_keys(tar_file_expander([{"url": "shard", "stream": data}])):
-            key = sample.pop("__key__")
+            key = unquote(sample.pop("__key__"))
             if key not in expected:
                 yield key, "is in the tar but not in the index"
                 continue
             place, about = expected.pop(key)
             member = data[place]
-            wanted = {
-                "json": json.dumps(about).encode(),
-                field_name(modality, member, codec): member,
-            }
-            if {name: value for name, value in sample.items() if name[:2] != "__"} != wanted:
+            found = {name: value for name, value in sample.items() if name[:2] != "__"}
+            said = json.loads(found.pop("json", "{}"))
+            said.pop("inputs", None)
+            if (said, found) != (about, {field_name(modality, member, codec): member}):
                 yield key, "differs between the tar and the index"
     except Exception as error:  # tarfile and webdataset raise many kinds
         yield None, f"cannot be read by webdataset: {type(error).__name__}"
@@ -275,23 +296,24 @@ def _mapped(location: Location, shard: Shard) -> Iterator[mmap.mmap]:
         yield data
 
 
-def _coverage(contents: Contents) -> Coverage:
-    subjects = {shard.subject for shard in contents.shards}
-    percent = 100 * contents.sequences
-    return Coverage(
-        sequences=contents.sequences,
-        subjects=len(subjects),
-        percent_of_grid=percent / (len(catalog.SUBJECTS) * CELLS),
-        percent_of_published={name: percent / n for name, n in PUBLISHED_SEQUENCES.items()},
-        subjects_not_in_catalog=sorted(subjects - {subject.id for subject in catalog.SUBJECTS}),
-    )
+def _coverage(store: Store, contents: Contents) -> Coverage:
+    if store.keys is not GRID:
+        return Coverage(sequences=contents.sequences, subjects=len(store.keys.subjects))
+    subjects = [shard.number for shard in contents.shards]
+    shares = grid_coverage(contents.sequences, subjects)
+    return Coverage(sequences=contents.sequences, subjects=len(subjects), **shares)
 
 
-def _with_details(coverage: Coverage, rows: Rows, results: list[_ShardResult]) -> Coverage:
+def _with_details(
+    coverage: Coverage, keys: KeySpace, rows: Rows, results: list[_ShardResult]
+) -> Coverage:
     shapes = Counter[Shape]()
     for result in results:
         shapes.update(result.frame_shapes)
     details = {
+        "sequences": len(rows),
+        "subjects": len(distinct(rows["code"] // keys.cells)),
+        "outdated": coverage.sequences - len(rows),
         "one_frame": int(np.count_nonzero(rows["frames"] == 1)),
         "with_nan": sum(result.with_nan for result in results),
         "frame_sizes": {format_shape(shape): count for shape, count in shapes.most_common()},
@@ -300,11 +322,10 @@ def _with_details(coverage: Coverage, rows: Rows, results: list[_ShardResult]) -
 
 
 def _count_unequal(indexes: list[Rows]) -> int:
-    longest = np.zeros(max(rows["code"][-1] for rows in indexes) + 1, np.int32)
-    for rows in indexes:
-        longest[rows["code"]] = np.maximum(longest[rows["code"]], rows["frames"])
-    shorter = [rows["code"][rows["frames"] < longest[rows["code"]]] for rows in indexes]
-    return len(np.unique(np.concatenate(shorter)))
+    codes, frames = (np.concatenate([rows[n] for rows in indexes]) for n in ("code", "frames"))
+    order = np.argsort(codes, kind="stable")
+    codes, frames = codes[order], frames[order]
+    return len(distinct(codes[1:][(np.diff(codes) == 0) & (np.diff(frames) != 0)]))
 
 
 if __name__ == "__main__":

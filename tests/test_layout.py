@@ -76,7 +76,7 @@ def test_imports_point_down():
         for other in imported_files(path)
         if part_of(other) != part_of(file) and DEPTH[part_of(other)] <= DEPTH[part_of(file)]
     }
-    assert upward == {"ccgr_data.ingest.__init__ imports ccgr_data.derive.derive"}  # a re-export
+    assert upward == {"ccgr_data.ingest.__init__ imports ccgr_data.derive.__init__"}  # a re-export
 
 
 def test_no_files_import_each_other_in_a_circle():

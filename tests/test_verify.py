@@ -120,9 +120,9 @@ def store_wrongly(tree, modality, change):
     contents = manifest["modalities"][modality]
     [shard] = contents["shards"]
     with (folder / shard["path"]).open("wb") as file:
-        written = write_shard(file, modality, store.codec(modality), [sequence])
+        written = write_shard(file, store.keys, modality, store.codec(modality), [sequence])
     shard.update(size=written.size, sha256=written.sha256)
-    index = encode_index(written.rows, written.frame_shapes)
+    index = encode_index(written.table)
     (folder / contents["index"]["path"]).write_bytes(index)
     contents["index"].update(size=len(index), checksum=zlib.crc32(index))
     (folder / "manifest.json").write_text(json.dumps(manifest))

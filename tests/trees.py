@@ -2,6 +2,7 @@
 
 import pickle
 import zlib
+from itertools import product
 
 import numpy as np
 import pytest
@@ -76,6 +77,25 @@ def write_tree(folder, keys=KEYS, modalities=("silhouette", "parsing", "pose"), 
         for modality in modalities:
             put(folder, key, modality, array_for(key, modality), layout)
     return folder
+
+
+def silhouettes_for(key):
+    """Aligned silhouettes for another dataset's key. Every frame is different."""
+    random = np.random.default_rng(zlib.crc32(key.encode()))
+    frames = np.zeros((3 + zlib.crc32(key.encode()) % 9, 64, 64), np.uint8)
+    frames[:, :, 28:36] = 255
+    frames[:, :, 20:28] = 255 * random.integers(0, 2, (len(frames), 64, 8))
+    return frames
+
+
+def write_named_tree(folder, subjects, conditions, views):
+    """Another dataset's tree, with a pickle in each view's folder. Returns its keys, in order."""
+    keys = ["/".join(names) for names in product(*map(sorted, (subjects, conditions, views)))]
+    for key in keys:
+        (folder / key).mkdir(parents=True)
+        path = folder / key / f"{key.split('/')[2]}.pkl"
+        path.write_bytes(pickle.dumps(silhouettes_for(key)))
+    return keys
 
 
 def store_files(folder):

@@ -72,7 +72,3 @@ parse_key, parse_keys = GRID.parse, GRID.parse_all
 def code_of(subject: object, walk_name: object, view_name: object) -> int:
     """The code for three names, ours or the download's."""
     return pack(subject_id(subject), walk(walk_name).number, view(view_name).number)
-
-
-SUBJECT_NAMES = GRID.subjects
-CELL_NAMES = [f"/{walk.name}/{view.name}" for walk in WALKS for view in VIEWS]

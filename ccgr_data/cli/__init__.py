@@ -10,7 +10,8 @@ from inspect import signature
 
 import typer
 
-from ccgr_data.errors import CCGRError, UsageError
+from ccgr_data.cli.options import with_keywords_of
+from ccgr_data.errors import CCGRError, UsageError, is_in_user_code
 
 _COMMANDS = (
     "demo", "ingest", "derive", "verify", "info", "show", "catalog", "cache", "train", "embed",
@@ -21,7 +22,7 @@ _COMMANDS = (
 def _app(wanted: Sequence[str]) -> typer.Typer:
     """Only the wanted command gets its options, because building the training ones needs torch."""
     app = typer.Typer(
-        help="Convert, check, look at, train on and score the CCGR gait dataset.",
+        help="Convert, check, look at, train on and score CCGR and other gait datasets.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,  # they can show local variables, which may be credentials
@@ -34,6 +35,10 @@ def _app(wanted: Sequence[str]) -> typer.Typer:
             from ccgr_data.cli.training_options import with_training_options
 
             app.command(name)(with_training_options(command))
+        elif "ingesting" in signature(command).parameters:
+            from ccgr_data.ingest import ingest
+
+            app.command(name)(with_keywords_of(ingest, command, "ingesting"))
         else:
             app.command(name)(command)
     return app
@@ -45,5 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         _app([word for word in words if word in _COMMANDS][:1])(arguments, prog_name="ccgr")
     except (CCGRError, OSError) as error:
+        if is_in_user_code(error):
+            raise
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -44,11 +44,15 @@ def command(
         bool | None,
         typer.Option(
             "--picture/--no-picture",
-            help="Whether the frames are images. Default: if they are uint8 and shaped like one.",
+            help="Whether the frames are images. Needed if they are uint8 and shaped like one.",
         ),
     ] = None,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Make the modality again, in place of the stored one.")
+        bool, typer.Option("--replace", help="Make the selected sequences' results again.")
+    ] = False,
+    code_changed: Annotated[
+        bool,
+        typer.Option("--code-changed", help="Add results although the stored ones now differ."),
     ] = False,
     remove: Annotated[bool, typer.Option("--remove", help="Delete the modality.")] = False,
     filters: dict[str, Any],
@@ -56,13 +60,13 @@ def command(
     """Run your function over a store, and add its results as a modality. Repeat it to resume."""
     from ccgr_data._runtime.progress import stderr
     from ccgr_data._runtime.ranks import current_rank
+    from ccgr_data.derive import derive, remove_derived
     from ccgr_data.errors import UsageError
-    from ccgr_data.ingest import derive, remove_derived
     from ccgr_data.modalities import modalities_named
 
     is_rank0 = current_rank().rank == 0
     if remove:
-        if inputs or function or replace or filters:
+        if inputs or function or replace or code_changed or filters:
             raise UsageError("--remove deletes the whole modality, and takes no other option.")
         if is_rank0:
             remove_derived(root, name)
@@ -87,6 +91,7 @@ def command(
         loaded,
         inputs=modalities_named(inputs),
         replace=replace,
+        code_changed=code_changed,
         picture=picture,
         device=compute_device(None) if is_module and device is None else device,
         crop=crop,

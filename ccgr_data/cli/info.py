@@ -28,18 +28,17 @@ def command(
 ) -> None:
     """Count what a store holds, in both splits unless you name one."""
     from ccgr_data._runtime.figures import figure_path, save_figure
-    from ccgr_data.catalog.selection import Selection
     from ccgr_data.modalities import modalities_named
     from ccgr_data.roots import open_store
     from ccgr_data.viewing import canvas, coverage, summary, terminal
     from ccgr_data.viewing.people import draw_people
 
-    selection, modalities = Selection(**filters), modalities_named(modality)
     if out:
         canvas.format_of(out)
     if people:
         figure_path(people)
-    counts = summary.summarize(open_store(root), selection, modalities)
+    selection = (store := open_store(root)).selection(**filters)
+    counts = summary.summarize(store, selection, modalities_named(modality))
     if people:
         save_figure(draw_people(counts), people)
     if out:

@@ -1,7 +1,6 @@
 """`ccgr ingest`."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,7 +10,7 @@ def command(
         list[str] | None,
         typer.Argument(
             metavar="SOURCE...",
-            help="Folders, zip files or plain tar files; or one store, local or remote, to copy.",
+            help="Folders, zip files or plain tar files; a store to copy; or stores to join.",
         ),
     ] = None,
     to: Annotated[
@@ -21,80 +20,31 @@ def command(
             help="The store's folder or URL. Default: $CCGR_ROOT, then your data folder.",
         ),
     ] = None,
-    partition: Annotated[
-        Path | None, typer.Option(help="CCGR-MINI.json, to record Mini's gallery.")
-    ] = None,
-    demographics: Annotated[
-        Path | None, typer.Option(help="Subjects' ages and genders: CSV, TSV or XLSX.")
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="The subject table's text encoding. Default: detected.")
-    ] = None,
-    modality: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME", help="Also take the pickles and .npy files tagged NAME, as a modality."
-        ),
-    ] = None,
-    codec: Annotated[
-        str | None,
-        typer.Option(
-            help="Compression for a new store: lz4 (faster to load; the default in a folder) "
-            "or zstd (smaller; the default for a URL)."
-        ),
-    ] = None,
-    mini: Annotated[
-        bool | None,
-        typer.Option(
-            "--mini/--full",
-            help="Whether the data is CCGR-Mini or the full set. Default: from its keys.",
-        ),
-    ] = None,
-    skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Accept faulty files as gaps, and record them.")
-    ] = False,
-    replace: Annotated[
-        bool,
-        typer.Option("--replace", help="Overwrite stored sequences that differ from the sources'."),
-    ] = False,
-    trust_folders: Annotated[
-        bool,
-        typer.Option("--trust-folders", help="Accept file names that contradict their folders."),
-    ] = False,
-    list_ignored: Annotated[
-        bool, typer.Option("--list-ignored", help="Write each ignored file's path to stdout.")
-    ] = False,
+    *,
+    ingesting: dict[str, Any],
     list_faults: Annotated[
         bool, typer.Option("--list-faults", help="Write every fault to stdout.")
     ] = False,
 ) -> None:
-    """Convert the download into a store, add to a store, or copy one. Repeat it to resume."""
+    """Convert a dataset's files into a store, or copy or join stores. Repeat it to resume."""
     from ccgr_data._runtime.progress import stderr
-    from ccgr_data._runtime.ranks import joined
+    from ccgr_data._runtime.ranks import process_group
     from ccgr_data.errors import UsageError
     from ccgr_data.ingest import IncompleteIngestError, ingest
     from ccgr_data.roots import DEMO, locate
     from ccgr_data.sources.faults import describe_faults
 
-    if not (sources or demographics or partition or mini is not None):
+    facts = ("people", "partition", "protocol", "mini")
+    if not sources and all(ingesting[name] is None for name in facts):
         raise UsageError(
-            "Name a SOURCE, or give --demographics, --partition, --mini or --full for a store."
+            "Name a SOURCE. For a store, give --demographics, --partition, --protocol or --mini."
         )
-    with joined() as rank:
+    with process_group() as rank:
         try:
             report = ingest(
                 [locate(DEMO) if source == DEMO else source for source in sources or ()],
                 to,
-                people=demographics,
-                encoding=encoding,
-                partition=partition,
-                modality=modality or (),
-                codec=codec,
-                mini=mini,
-                replace=replace,
-                trust_folders=trust_folders,
-                skip_bad=skip_bad,
-                list_ignored=list_ignored,
+                **ingesting,
                 rank=rank,
             )
         except IncompleteIngestError as error:
@@ -105,7 +55,7 @@ def command(
     for line in (*report.ignored_files, *faults):
         typer.echo(line)
     stderr.print(str(report))
-    if report.faults and skip_bad:
+    if report.faults and ingesting["skip_bad"]:
         stderr.print(f"Gaps recorded in the manifest: {len(report.faults):,}.")
     elif report.faults:
         raise IncompleteIngestError(report)

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args, get_origin
 
 import typer
 
@@ -71,10 +71,31 @@ def with_options(
     return wrapper
 
 
-def with_filters(command: Command) -> Command:
-    """Turn a command's `filters` parameter into one option for each filter of `CCGR`.
+def with_keywords_of(function: Callable[..., object], command: Command, name: str) -> Command:
+    """Turn a command's parameter `name` into an option for each annotated keyword of `function`.
 
-    The command receives those that were given, as lists of strings, ready for `CCGR(**filters)`.
+    The annotation has the help, and then any flags. The default gives the kind of option.
+    """
+    options = []
+    for keyword in inspect.signature(function).parameters.values():
+        if get_origin(keyword.annotation) is not Annotated:
+            continue
+        kind, text, *flags = get_args(keyword.annotation)
+        if keyword.default is False:
+            flags = [f"--{keyword.name.replace('_', '-')}"]  # without a --no- form
+        elif keyword.default == ():
+            kind = list[str]
+        elif kind != bool | None:
+            kind = str | None
+        described = typer.Option(*flags, help=text, show_default=False)
+        options.append(option(keyword.name, kind, described).replace(default=keyword.default))
+    return with_options(command, name, options, dict)
+
+
+def with_filters(command: Command) -> Command:
+    """Turn a command's `filters` parameter into one option for each filter of a dataset.
+
+    The command receives those that were given, as lists of strings, ready for `**filters`.
     """
 
     def read(**given: list[str]) -> dict[str, list[str]]:

@@ -34,17 +34,18 @@ def _lines(result: "Verification") -> list[str]:
     from ccgr_data.store.format.frame_shapes import describe_sizes
 
     lines = [result.root + " (synthetic)" * result.synthetic]
-    for modality, own in result.coverage.items():
-        published = ", ".join(f"{p:.1f}% of {name}" for name, p in own.percent_of_published.items())
-        lines.append(
-            f"{modality}: {own.sequences:,} sequences of {own.subjects:,} subjects; "
-            f"{own.percent_of_grid:.1f}% of the grid, {published}"
-        )
+    for modality, held in result.coverage.items():
+        line = f"{modality}: {held.sequences:,} sequences of {held.subjects:,} subjects"
+        if held.percent_of_grid is not None:
+            shares = {"the grid": held.percent_of_grid, **held.percent_of_published}
+            line += f"; {', '.join(f'{share:.1f}% of {name}' for name, share in shares.items())}"
+        lines.append(line)
         notes = {
-            "frame sizes": describe_sizes(own.frame_sizes or {}),
-            "subjects that the catalog lacks": own.subjects_not_in_catalog,
-            "sequences of one frame": own.one_frame,
-            "sequences with NaN": own.with_nan,
+            "frame sizes": describe_sizes(held.frame_sizes or {}),
+            "subjects that the catalog lacks": held.subjects_not_in_catalog,
+            "absent, as their inputs were replaced (`ccgr derive` makes them again)": held.outdated,
+            "sequences of one frame": held.one_frame,
+            "sequences with NaN": held.with_nan,
         }
         lines += [f"  {what}: {found}" for what, found in notes.items() if found]
     lines += [f"{name}: not checked, as it needs a newer ccgr-data" for name in result.passed_over]
@@ -57,6 +58,6 @@ def _lines(result: "Verification") -> list[str]:
     return [
         *lines,
         f"Faults: {len(result.faults):,}. Delete a faulty index, or a faulty shard's receipt "
-        "(.ingest/<modality>/<subject>.json), and `ccgr ingest` will make it again. "
+        "(.ingest/<modality>/<shard>.json), and `ccgr ingest` will make it again. "
         "For a derived modality, run `ccgr derive` with --replace.",
     ]

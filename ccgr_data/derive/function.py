@@ -1,4 +1,4 @@
-"""The part of `derive` that needs torch: calling the user's function, and checking its result."""
+"""Calling the user's function, and checking its result."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,13 +10,15 @@ import torch
 
 from ccgr_data._runtime.devices import Device, compute_device, existing_device
 from ccgr_data._runtime.progress import stderr
-from ccgr_data._runtime.ranks import ALONE, Rank, current_rank, joined
-from ccgr_data.errors import DataError, UsageError
+from ccgr_data._runtime.ranks import ALONE, Rank, current_rank, process_group
+from ccgr_data.errors import DataError, UsageError, keep_traceback
 from ccgr_data.modalities.base import Array
 from ccgr_data.modalities.derived import Undescribed
 from ccgr_data.store.format.members import check_form
 
 Sample = dict[str, Any]
+#: `apply(sample, inputs=..., quiet=False)` gives the function's checked result.
+Apply = Callable[..., Array]
 
 _RESULT = Undescribed("a derived sequence")
 
@@ -31,14 +33,12 @@ def sharing_ranks(distributed: bool | None) -> AbstractContextManager[Rank]:
             "Inside a process group, pass distributed=True if every rank calls derive, or "
             "distributed=False if only this one does."
         )
-    return joined()
+    return process_group()
 
 
 @contextmanager
-def applied(
-    function: Callable[[Sample], Any], device: Device
-) -> Iterator[Callable[[Sample, Sequence[str]], Array]]:
-    """Yields `apply(sample, inputs)`, which calls the function without gradients.
+def applied(function: Callable[[Sample], Any], device: Device) -> Iterator[Apply]:
+    """Yields a way to call the function without gradients.
 
     A module is moved to `device`, and is in eval mode for the block. Without a `device`, samples
     go to where the module's weights are.
@@ -47,16 +47,19 @@ def applied(
     if target is not None and target.type == "cuda":
         target = compute_device(target)  # plain "cuda" means this rank's GPU
 
-    def apply(sample: Sample, inputs: Sequence[str]) -> Array:
+    def apply(sample: Sample, inputs: Sequence[str], quiet: bool = False) -> Array:
         key, lengths = sample["key"], {len(sample[name]) for name in inputs}
-        del sample["label"]  # it depends on the selection
+        # The label depends on the selection.
+        sample = {name: value for name, value in sample.items() if name != "label"}
         if target is not None:
             sample |= {name: sample[name].to(target) for name in inputs}
         try:
             with torch.no_grad():
                 result = function(sample)
-        except Exception:
-            stderr.print(f"The function failed on {key}.")
+        except Exception as error:
+            if not quiet:
+                stderr.print(f"The function failed on {key}.")
+            keep_traceback(error)
             raise
         return _checked(result, key, lengths)
 

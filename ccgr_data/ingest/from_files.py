@@ -1,54 +1,89 @@
 """Folders and archives as a source: one job for each shard's files."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from hashlib import sha256
+from typing import NamedTuple, Protocol
 
 from zlib_ng.zlib_ng import crc32
 
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest.listing import Listing, ShardFiles, survey
-from ccgr_data.ingest.write.shards import Offered, ShardJob, encode
+from ccgr_data.ingest.source import Survey
+from ccgr_data.ingest.write.builder import Offered, ShardJob, encode
+from ccgr_data.ingest.write.update import Update
 from ccgr_data.modalities import MODALITIES, Modality
-from ccgr_data.modalities.derived import Derived, Description, Undescribed, is_picture
-from ccgr_data.sources.convert import Video, read_copies
+from ccgr_data.modalities.base import Array
+from ccgr_data.modalities.derived import Derived, Undescribed, describe_frames
+from ccgr_data.sources.convert import Video
 from ccgr_data.sources.faults import LeftOut, gap
 from ccgr_data.store import Store
 from ccgr_data.store.format.codecs import Codec
-from ccgr_data.store.format.manifest import Gap
+from ccgr_data.store.format.manifest import Manifest
 from ccgr_data.store.format.shards import Encoded
 
 
+class SequenceFiles(NamedTuple):
+    """The files of one sequence in one modality."""
+
+    key: str
+    name: str  #: in messages
+    size: int
+    stamp: object  #: changes when any of the files does
+    #: Gives the sequence, or None once it has noted why there is none.
+    read: Callable[[Modality, LeftOut], Array | Video | None]
+
+
+class Listing(Protocol):
+    """CCGR's download, or another dataset's tree."""
+
+    survey: Survey
+
+    def size(self, update: Update) -> int:
+        """The bytes of this rank's files."""
+
+    def shards(self, update: Update) -> Iterator[tuple[str, int, dict[int, SequenceFiles]]]:
+        """For each of this rank's shards: its modality, its number, and its files by their code."""
+
+    def sequences(self, modality: str) -> Iterable[SequenceFiles]:
+        """Those that this rank has listed, in the order of a store."""
+
+    def has(self, modality: str, key: str) -> bool: ...
+
+
 class FileSource:
-    """This rank's share of the files. Every rank must make one."""
+    """`picture` is what the user said of the modalities that are the user's own."""
 
-    #: Files bring no gallery, subject table or gaps.
-    manifest = None
+    manifest: Manifest | None = None
 
-    def __init__(self, listing: Listing, rank: Rank, *, list_ignored: bool) -> None:
-        self._listing, self._rank = listing, rank
-        self.survey = survey(listing, rank, list_ignored=list_ignored)
-        self.size = listing.size
+    def __init__(self, listing: Listing, rank: Rank, picture: bool | None) -> None:
+        self._listing, self._rank, self._picture = listing, rank, picture
+        self.survey = listing.survey
 
     def modalities(self, store: Store | None) -> dict[str, Modality]:
-        """Every rank must call this."""
         return {
             name: MODALITIES.get(name) or self._derived(name, store)
             for name in sorted(self.survey.modalities)
         }
 
-    def jobs(
-        self, modalities: Mapping[str, Modality], codec: Codec, advance: Callable[[int], None]
-    ) -> Iterator[ShardJob]:
-        for shard in self._listing.shards():
-            modality = modalities[shard.modality]
-            read = partial(_read, shard, modality, codec, advance)
-            yield ShardJob(modality, shard.subject, shard.stamp, shard.size, read)
+    def size(self, update: Update) -> int:
+        return self._listing.size(update)
 
-    def without_copy(self, lost: Sequence[Gap]) -> list[Gap]:
-        """This rank's lost sequences that the source does not have."""
-        return self._listing.without_copy(lost)
+    def jobs(
+        self,
+        update: Update,
+        modalities: Mapping[str, Modality],
+        codec: Codec,
+        advance: Callable[[int], None],
+    ) -> Iterator[ShardJob]:
+        for name, number, sequences in self._listing.shards(update):
+            stamp = sha256(repr([(one.key, one.stamp) for one in sequences.values()]).encode())
+            size = sum(one.size for one in sequences.values())
+            read = partial(_read, sequences, modalities[name], codec, advance)
+            yield ShardJob(modalities[name], number, stamp.hexdigest(), size, read)
+
+    def has(self, modality: str, key: str) -> bool:
+        return self._listing.has(modality, key)
 
     def _derived(self, name: str, store: Store | None) -> Modality:
         """A user's modality, as the store describes it or else as its first good file is."""
@@ -59,38 +94,36 @@ class FileSource:
                     f"cannot be added to it. Choose another name, or run `ccgr derive {name} "
                     "--remove` first."
                 )
-            return stored
-        firsts = [first for first in self._rank.gather(self._first_array(name)) if first]
+            return Derived(name, stored.description.declared(self._picture))
+        firsts = [first for first in self._rank.gather(self._first_frame(name)) if first]
         if not firsts:
             return Undescribed(name)  # every file will be named as a fault
-        return Derived(name, min(firsts, key=lambda first: first[0])[1])
+        _, frames = min(firsts, key=lambda first: first[0])
+        return Derived(name, describe_frames(name, frames, self._picture))
 
-    def _first_array(self, name: str) -> tuple[int, Description] | None:
-        for shard in self._listing.shards():
-            for code, files in shard.files.items() if shard.modality == name else ():
-                array = read_copies(Undescribed(name), format_key(code), files, LeftOut([], []))
-                if array is not None and not isinstance(array, Video):
-                    frame = array.shape[1:]
-                    fields = {"dtype": array.dtype.name, "picture": is_picture(frame, array.dtype)}
-                    return code, Description.model_validate({"frame_shape": frame, **fields})
+    def _first_frame(self, name: str) -> tuple[int, Array] | None:
+        for files in self._listing.sequences(name):
+            array = files.read(Undescribed(name), LeftOut([], []))
+            if array is not None and not isinstance(array, Video):
+                return self.survey.keys.parse(files.key), array[:1]
         return None
 
 
 def _read(
-    shard: ShardFiles,
+    sequences: Mapping[int, SequenceFiles],
     modality: Modality,
     codec: Codec,
     advance: Callable[[int], None],
     left: LeftOut,
 ) -> Iterator[Offered]:
-    for code, files in shard.files.items():
-        found, name = read_copies(modality, format_key(code), files, left), files[0].entry.name
-        advance(sum(file.entry.size for file in files))
+    for code, files in sequences.items():
+        found = files.read(modality, left)
+        advance(files.size)
         if isinstance(found, Video):
-            data = found.data
-            yield Offered(Encoded(code, found.frames, found.frame_shape, data, crc32(data)), name)
+            sequence = Encoded(code, found.frames, found.frame_shape, found.data, crc32(found.data))
+            yield Offered(sequence, files.name)
         elif found is not None:
             try:
-                yield Offered(encode(code, found, codec), name)
+                yield Offered(encode(code, found, codec), files.name)
             except DataError as error:
-                left.faults.append(gap(name, str(error), modality.name, format_key(code)))
+                left.faults.append(gap(files.name, str(error), modality.name, files.key))

@@ -1,25 +1,31 @@
-"""Listing the sources' files and grouping them by shard, in SQLite: there may be millions."""
+"""Listing CCGR's download and grouping its files by shard, in SQLite: there may be millions."""
 
-import hashlib
 import os
 import posixpath
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from fnmatch import fnmatch
+from functools import partial
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.catalog.keys import CELLS, Codes, format_key, parse_key
+from ccgr_data.catalog.keys import CELLS, GRID, format_key, parse_key
+from ccgr_data.datasets.ccgr import CCGR
 from ccgr_data.errors import DataError
 from ccgr_data.ingest import paths as layout
+from ccgr_data.ingest.from_files import SequenceFiles
+from ccgr_data.ingest.source import Survey
 from ccgr_data.modalities import COMPANIONS
+from ccgr_data.modalities.base import Array, Modality
 from ccgr_data.sources.archives import Source, SourceEntry, SourceFile
 from ccgr_data.sources.clutter import SYNTHETIC_MARK, is_clutter
-from ccgr_data.sources.faults import gap, printable
+from ccgr_data.sources.convert import Video, read_copies
+from ccgr_data.sources.faults import LeftOut, gap, printable
 from ccgr_data.store.format.manifest import Gap
 
 #: A source's number, and a folder in it.
@@ -32,31 +38,8 @@ CREATE TABLE others (source, name, cause, first, stop, modality, levels);
 """
 
 
-class ShardFiles(NamedTuple):
-    """The source files for one shard, by code."""
-
-    modality: str
-    subject: int
-    files: dict[int, list[SourceFile]]
-    size: int
-    stamp: str  #: changes when any of the files does
-
-
-class Survey(NamedTuple):
-    """What the sources hold, over all ranks."""
-
-    files: int
-    size: int
-    codes: Codes
-    modalities: set[str]
-    synthetic: set[bool]
-    faults: list[Gap]
-    ignored: int
-    ignored_files: list[str]
-
-
-class Listing:
-    """This rank's share of the sources. Subjects are assigned to ranks by their ID.
+class DownloadListing:
+    """This rank's share of the sources. Every rank must make one: each lists its own subjects.
 
     `extra` has the checked names given to `--modality`, whose files are listed too.
     """
@@ -65,37 +48,91 @@ class Listing:
         self,
         sources: Sequence[Source],
         rank: Rank,
-        *,
-        trust_folders: bool,
         extra: Sequence[str] = (),
+        trust_folders: bool = False,
+        list_ignored: bool = False,
     ) -> None:
         self._extra = tuple(extra)
         self._sources, self._rank, self._trust_folders = sources, rank, trust_folders
         self._db = sqlite3.connect("")  # a temporary file that vanishes even after a kill
         self._db.executescript(_TABLES)
-        self.faults: dict[tuple[int, str], Gap] = {}
-        self.files = self.size = 0
-        self.modalities: set[str] = set()
+        self._faults: dict[tuple[int, str], Gap] = {}
+        self._files = self._size = 0
+        self._modalities: set[str] = set()
+        self._stretched: set[str] = set()
         #: The subjects with data in each folder that holds subjects' folders.
-        self.subjects: dict[Folder, set[int]] = {}
-        #: For each source with data, whether it is marked synthetic.
-        self.synthetic: set[bool] = set()
+        self._subjects: dict[Folder, set[int]] = {}
+        self._synthetic: set[bool] = set()
+        self.survey = self._survey(list_ignored)
 
-    def scan(self, advance: Callable[[int], None]) -> None:
-        for number in range(len(self._sources)):
-            self._scan(number, advance)
+    def size(self, update: object) -> int:
+        return self._size
 
-    def codes(self) -> Codes:
-        found = self._db.execute("SELECT DISTINCT code FROM files")
-        return np.fromiter((code for (code,) in found), np.int32)
+    def shards(self, update: object) -> Iterator[tuple[str, int, dict[int, SequenceFiles]]]:
+        rows = self._db.execute(f"SELECT * FROM files ORDER BY code / {CELLS}, 1, 2, 3, 4")
+        for (modality, subject), group in groupby(rows, lambda row: (row[0], row[1] // CELLS)):
+            yield modality, subject, dict(self._by_code(group))
 
-    def sort_leftovers(self, subjects: Mapping[Folder, Set[int]]) -> Iterator[str]:
+    def sequences(self, modality: str) -> Iterator[SequenceFiles]:
+        query = "SELECT * FROM files WHERE modality = ? ORDER BY 2, 3, 4"
+        return (files for _, files in self._by_code(self._db.execute(query, (modality,))))
+
+    def has(self, modality: str, key: str) -> bool:
+        return self._has(code := parse_key(key), code + 1, modality)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _by_code(self, rows: Iterable[Any]) -> Iterator[tuple[int, SequenceFiles]]:
+        for code, group in groupby(rows, lambda row: row[1]):
+            copies = [
+                SourceFile(self._sources[number], SourceEntry(os.fsdecode(name), *about))
+                for _, _, number, name, *about in group
+            ]
+            key, entries = format_key(code), [entry for _, entry in copies]
+            size, stamp = sum(e.size for e in entries), [(e.name, e.size, e.stamp) for e in entries]
+            yield (
+                code,
+                SequenceFiles(key, entries[0].name, size, stamp, partial(_read, key, copies)),
+            )
+
+    def _survey(self, list_ignored: bool) -> Survey:
+        """Scan this rank's share, and merge the results."""
+        gather = self._rank.gather
+        with progress("Listing", None, show=self._rank.rank == 0) as advance:
+            for number in range(len(self._sources)):
+                self._scan(number, advance)
+        subjects: dict[Folder, set[int]] = defaultdict(set)
+        for share in gather(self._subjects):
+            for folder, found in share.items():
+                subjects[folder] |= found
+        ignored, names = 0, []
+        for name in self._sort_leftovers(subjects):
+            ignored += 1
+            if list_ignored:
+                names.append(name)
+        faults = {place: gap for share in gather(self._faults) for place, gap in share.items()}
+        codes = (code for (code,) in self._db.execute("SELECT DISTINCT code FROM files"))
+        return Survey(
+            files=sum(gather(self._files)),
+            size=sum(gather(self._size)),
+            keys=GRID,
+            codes=np.concatenate(gather(np.fromiter(codes, GRID.dtype))),
+            modalities=set[str]().union(*gather(self._modalities)),
+            synthetic=set[bool]().union(*gather(self._synthetic)),
+            stretched=set[str]().union(*gather(self._stretched)),
+            faults=list(faults.values()),
+            ignored=sum(gather(ignored)),
+            ignored_files=sorted(name for share in gather(names) for name in share),
+        )
+
+    def _sort_leftovers(self, subjects: Mapping[Folder, Set[int]]) -> Iterator[str]:
         """Add the leftovers of missing data to `faults`, and yield the names of ignored files.
 
-        `subjects` is `Listing.subjects`, merged over all ranks.
+        `subjects` is `_subjects`, merged over all ranks.
         """
         anywhere = set[int]().union(*subjects.values())
-        explained = {(number, posixpath.dirname(name)) for number, name in self.faults}
+        explained = {(number, posixpath.dirname(name)) for number, name in self._faults}
         named = {source.path for source in self._sources}
         rows = self._db.execute("SELECT * FROM others ORDER BY levels, rowid")
         for number, raw, cause, first, stop, modality, levels in rows:
@@ -118,30 +155,6 @@ class Listing:
                 number, name, cause, levels, modality, first if stop == first + 1 else None
             )
 
-    def without_copy(self, lost: Sequence[Gap]) -> list[Gap]:
-        """This rank's lost sequences that the sources do not have."""
-        return [
-            sequence
-            for sequence in lost
-            if self._is_mine((code := parse_key(str(sequence.key))) // CELLS)
-            and not self._has(code, code + 1, sequence.modality)
-        ]
-
-    def shards(self) -> Iterator[ShardFiles]:
-        rows = self._db.execute(f"SELECT * FROM files ORDER BY code / {CELLS}, 1, 2, 3, 4")
-        for (modality, subject), group in groupby(rows, lambda row: (row[0], row[1] // CELLS)):
-            files: dict[int, list[SourceFile]] = {}
-            digest, total = hashlib.sha256(), 0
-            for _, code, number, name, size, stamp, place in group:
-                entry = SourceEntry(os.fsdecode(name), size, stamp, place)
-                files.setdefault(code, []).append(SourceFile(self._sources[number], entry))
-                digest.update(repr((code, name, size, stamp)).encode())
-                total += size
-            yield ShardFiles(modality, subject, files, total, digest.hexdigest())
-
-    def close(self) -> None:
-        self._db.close()
-
     def _has(self, first: int, stop: int, modality: str | None) -> bool:
         """Whether these codes have a file of `modality` or, if None, of any but a companion."""
         query = "SELECT modality FROM files WHERE code >= ? AND code < ?"
@@ -152,7 +165,7 @@ class Listing:
         return subject % self._rank.world_size == self._rank.rank
 
     def _scan(self, number: int, advance: Callable[[int], None]) -> None:
-        source, before = self._sources[number], self.files
+        source, before = self._sources[number], self._files
         above = source.path.parts[-3:]  # the source may itself be a subject's or a walk's folder
         marked = any((up / SYNTHETIC_MARK).exists() for up in source.path.parents[:3])
 
@@ -169,8 +182,8 @@ class Listing:
                 # One fault for an unknown folder, not one for each file under it.
                 levels = error.levels if isinstance(error, layout.UnknownFolderError) else 0
                 self._add_fault(number, entry.name, str(error), levels)
-        if self.files > before:
-            self.synthetic.add(marked)
+        if self._files > before:
+            self._synthetic.add(marked)
 
     def _add(self, number: int, entry: SourceEntry, above: Sequence[str]) -> None:
         *folders, file = entry.name.split("/")
@@ -189,11 +202,13 @@ class Listing:
             ):
                 self._add_fault(number, entry.name, cause, 0, *found)
                 return
-            self.files += 1
-            self.size += entry.size
-            self.modalities.add(found[0])
+            self._files += 1
+            self._size += entry.size
+            self._modalities.add(found[0])
+            if found[0] == "rgb" and any(fnmatch(file, name) for name in CCGR.stretched):
+                self._stretched.add(found[0])
             if found[0] not in COMPANIONS:
-                self.subjects.setdefault((number, "/".join(folders[:-3])), set()).add(subject)
+                self._subjects.setdefault((number, "/".join(folders[:-3])), set()).add(subject)
             row = (*found, number, name, entry.size, entry.stamp, entry.place)
             self._db.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
@@ -221,32 +236,12 @@ class Listing:
         """Record a fault of a file, or of the folder that lies `levels` above it."""
         parts = name.split("/")
         blamed = "/".join(parts[: max(0, len(parts) - levels)]) or name
-        self.faults[number, blamed] = gap(
+        self._faults[number, blamed] = gap(
             blamed, cause, modality, format_key(code) if code else None
         )
 
 
-def survey(listing: Listing, rank: Rank, *, list_ignored: bool) -> Survey:
-    """Scan this rank's share, and merge the results. Every rank must call this."""
-    with progress("Listing", None, show=rank.rank == 0) as advance:
-        listing.scan(advance)
-    subjects: dict[Folder, set[int]] = defaultdict(set)
-    for share in rank.gather(listing.subjects):
-        for folder, found in share.items():
-            subjects[folder] |= found
-    ignored, names = 0, []
-    for name in listing.sort_leftovers(subjects):
-        ignored += 1
-        if list_ignored:
-            names.append(name)
-    faults = {place: gap for own in rank.gather(listing.faults) for place, gap in own.items()}
-    return Survey(
-        files=sum(rank.gather(listing.files)),
-        size=sum(rank.gather(listing.size)),
-        codes=np.concatenate(rank.gather(listing.codes())),
-        modalities=set[str]().union(*rank.gather(listing.modalities)),
-        synthetic=set[bool]().union(*rank.gather(listing.synthetic)),
-        faults=list(faults.values()),
-        ignored=sum(rank.gather(ignored)),
-        ignored_files=sorted(name for own in rank.gather(names) for name in own),
-    )
+def _read(
+    key: str, copies: Sequence[SourceFile], modality: Modality, left: LeftOut
+) -> Array | Video | None:
+    return read_copies(modality, key, copies, left)

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
+from ccgr_data.catalog.edition import EDITIONS
+from ccgr_data.datasets import dataset_named
 from ccgr_data.errors import DataError
-from ccgr_data.ingest.compatibility import EDITIONS
 from ccgr_data.store.format.manifest import Gap
 
 
 @dataclass(frozen=True)
 class IngestReport:
     root: str
-    mini: bool | None  #: what the manifest records
+    dataset: str
+    mini: bool | None  #: what the manifest records, for CCGR
     files: int  #: data files in the sources, or shards of a source store
     size: int  #: their bytes
     changed: int  #: shards that are new or different
@@ -22,9 +24,9 @@ class IngestReport:
     ignored_files: tuple[str, ...]  #: their paths, with `list_ignored`
 
     def __str__(self) -> str:
-        edition = "" if self.mini is None else f" ({EDITIONS[self.mini]})"
+        title = dataset_named(self.dataset).title if self.mini is None else EDITIONS[self.mini]
         return (
-            f"{self.root}{edition}: {self.changed:,} shards written and {self.unchanged:,} "
+            f"{self.root} ({title}): {self.changed:,} shards written and {self.unchanged:,} "
             f"unchanged, from {self.files:,} files ({decimal(self.size)}); "
             f"{self.ignored:,} other files ignored."
         )
@@ -37,11 +39,14 @@ class DeriveReport:
     form: str  #: the type and shape of a sequence, such as `float16 (T, 512, 384)`
     added: int  #: sequences that gained the modality
     skipped: int  #: selected sequences that already had it
+    kept: int = 0  #: sequences outside the selection, which keep theirs
 
     def __str__(self) -> str:
         return (
             f"{self.root}: added {self.modality}, {self.form}, to {self.added:,} sequences; "
             f"{self.skipped:,} already had it."
+            + f" {self.kept:,} others keep theirs."
+            * bool(self.kept)
         )
 
 

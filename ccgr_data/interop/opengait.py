@@ -16,8 +16,9 @@ from ccgr_data._runtime.filters import FILTERS
 from ccgr_data._runtime.progress import stderr
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.catalog import VIEWS, WALKS
-from ccgr_data.catalog.keys import format_key, unpack
-from ccgr_data.catalog.selection import Selection
+from ccgr_data.catalog.keys import GRID, format_key, unpack
+from ccgr_data.catalog.partition import subject_ids
+from ccgr_data.datasets import read_partition
 from ccgr_data.errors import UsageError
 from ccgr_data.ingest.write.names import JOURNAL
 from ccgr_data.interop.opengait_config import read_config
@@ -27,7 +28,6 @@ from ccgr_data.modalities.base import Array, Fit
 from ccgr_data.roots import Root, open_store
 from ccgr_data.store.format.manifest import MANIFEST
 from ccgr_data.store.format.members import is_video
-from ccgr_data.store.partition import read_partition
 from ccgr_data.store.urls import local_path, root_url
 
 #: A label, a type, a view and a list of paths.
@@ -56,9 +56,14 @@ class DataSet(Dataset[OpenGaitItem]):
         self.dataset_name: str | None = data_cfg.get("dataset_name")
         partition = read_partition(data_cfg["dataset_partition"])
         store = open_store(data_cfg["dataset_root"], data_cfg.get("storage_options"))
-        side = partition.train if training else partition.test
+        if store.keys is not GRID:
+            raise UsageError(
+                f"{store.location} holds {store.dataset.title}, and this class reads only CCGR's "
+                "stores. Give dataset_root the folder of pickles instead."
+            )
+        side = subject_ids(partition.train if training else partition.test)
         chosen = sorted({*side} & {*config.filters.get("subjects", side)})
-        selection = Selection(**{**config.filters, "subjects": chosen})
+        selection = store.selection(**{**config.filters, "subjects": chosen})
         self._subset = subset = Subset(store, config.modalities, selection, config.skip_unequal)
         subset.refuse_unequal("Set `unequal: skip` in data_cfg to leave them out.")
         if subset.left_out and current_rank().rank == 0:
@@ -73,7 +78,9 @@ class DataSet(Dataset[OpenGaitItem]):
 
         self.types_list: list[str] = types[walks[self._order]].tolist()
         self.views_list: list[str] = cameras[views[self._order]].tolist()
-        labels = {subject: f"{config.label_prefix}{subject}" for subject in subset.subjects}
+        labels = {
+            subject: f"{config.label_prefix}{subject}" for subject in map(int, subset.subjects)
+        }
         self.label_list = [labels[subject] for subject in subjects.tolist()]
         if config.self_supervised:
             parts = zip(self.label_list, self.types_list, self.views_list, strict=True)

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.catalog.names import choose, unknown
-from ccgr_data.catalog.selection import Selection, as_list
+from ccgr_data.catalog.selection import GridSelection
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities import MODALITIES, modality_name
 from ccgr_data.modalities.images import GreyImages
+from ccgr_data.selection import as_list
 
 _REQUIRED = ("dataset_root", "dataset_partition")
 _THEIRS = (*_REQUIRED, "dataset_name", "data_in_use", "binary", "self_supervised")
@@ -43,7 +44,7 @@ def read_config(data_cfg: Mapping[str, Any], training: bool) -> Config:
         raise UsageError(f"data_cfg needs {' and '.join(missing)}.")
     in_use, name = data_cfg.get("data_in_use"), data_cfg.get("dataset_name")
     modalities = _modalities("sil" if in_use is None else in_use)
-    filters = Selection(**{key: data_cfg.get(key) for key in FILTERS}).filters
+    filters = GridSelection({key: data_cfg.get(key) for key in FILTERS}).filters
     unequal = choose("value of unequal", data_cfg.get("unequal") or "refuse", ("refuse", "skip"))
     is_fork = isinstance(in_use, str)  # the dataset authors' fork has no lists here
     return Config(

@@ -1,6 +1,6 @@
 """Putting clips together: into a zero-padded batch, or a list of tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial, reduce
 from typing import Any, Protocol
 
@@ -18,10 +18,22 @@ from ccgr_data.modalities.base import Array, Shape
 Sample = dict[str, Any]
 Batch = dict[str, Any]
 
-#: `collate` sees only samples, so a dataset adds its derived modalities here as it makes them.
-modality_fields = set(MODALITIES)
-
+modality_fields: set[str] = set()
 _memory = PerProcess(partial(Memory, largest_reused=2**26))  # it lasts as long as the process
+
+
+class DerivedSample(dict[str, Any]):
+    """A sample that says which of its fields are derived modalities, so that they get lengths."""
+
+    derived: frozenset[str] = frozenset()
+
+
+def declared(sample: Sample, modalities: Iterable[str]) -> Sample:
+    """The sample, in a form from which `collate` can tell these modalities."""
+    if (derived := frozenset(modalities) - MODALITIES.keys()) and type(sample) is dict:
+        sample = DerivedSample(sample)
+        sample.derived = frozenset(derived)
+    return sample
 
 
 def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
@@ -37,7 +49,7 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
     of_modalities = {
         name: [len(sample[name]) for sample in samples]
         for name in samples[0]
-        if name in modality_fields
+        if name in MODALITIES or name in getattr(samples[0], "derived", ())
     }
     return _collate(samples, [sample.get("key") for sample in samples], of_modalities)
 
@@ -53,10 +65,10 @@ def _collate(
         unequal = len(set(lengths)) > 1
         if isinstance(first, Mapping):
             batch[name] = _collate(values, keys, of_modalities)
-        elif is_array and (unequal or name in modality_fields):
+        elif is_array and (unequal or name in of_modalities):
             batch[name] = _pad(name, keys, lengths, list(map(torch.as_tensor, values)))
             has_lengths = lengths in of_modalities.values() or f"{name}_length" in samples[0]
-            if name in modality_fields or not has_lengths:
+            if name in of_modalities or not has_lengths:
                 batch[f"{name}_length"] = torch.tensor(lengths, dtype=torch.int64)
         elif unequal:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""`CCGR`, the dataset."""
+"""`GaitDataset`, which opens any store."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from PIL.Image import Image
 
 from ccgr_data._runtime.devices import Device
@@ -15,17 +16,18 @@ from ccgr_data._runtime.filters import FILTERS, Filters, Names
 from ccgr_data.catalog import Person
 from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.names import choose, unknown
-from ccgr_data.catalog.selection import Selection, as_list
+from ccgr_data.datasets import DatasetInfo
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import given_rank, height_and_width, whole_number
 from ccgr_data.loading.clips import Frames
 from ccgr_data.loading.collate import Sample
 from ccgr_data.loading.decoder import Decoder
+from ccgr_data.loading.fields import Fields, named_fields
 from ccgr_data.loading.indexed import Indexed
 from ccgr_data.loading.passes import Passes
 from ccgr_data.loading.resume import Resumable, Steps
 from ccgr_data.loading.rows import ShapeCount, Subset
-from ccgr_data.loading.sampling import Sampling, StreamSettings
+from ccgr_data.loading.sampling import Preparation, Sampling, StreamSettings
 from ccgr_data.loading.streams import (
     Batches,
     BatchMaker,
@@ -38,6 +40,8 @@ from ccgr_data.loading.streams import (
 from ccgr_data.modalities import Modality, RGBFit, make_fit, modality_name
 from ccgr_data.modalities.base import Shape
 from ccgr_data.roots import Root, open_store
+from ccgr_data.selection import as_list
+from ccgr_data.store import Store
 from ccgr_data.store.download import download
 from ccgr_data.store.format.limits import MAX_FRAMES
 from ccgr_data.viewing.sheet import draw_rows
@@ -47,10 +51,10 @@ if TYPE_CHECKING:
     from webdataset import DataPipeline
 
 
-class CCGR(Resumable):
+class GaitDataset(Resumable):
     """Gait sequences from a store on disk or at any fsspec URL, as a torch IterableDataset.
 
-        ds = CCGR("s3://lab/ccgr", modality="parsing", covariates=["BG", "CL"], frames=30)
+        ds = GaitDataset("s3://lab/casia", conditions=["nm-*", "bg-01"], frames=30)
         for batch in ds.identity_batches(8, 16, device="cuda", dtype=torch.float32): ...
 
     Filters combine with AND, and one value works where a list does. `split` is "train" unless you
@@ -80,8 +84,7 @@ class CCGR(Resumable):
     ) -> None:
         modalities = list(dict.fromkeys(map(modality_name, as_list(modality) or [modality])))
         for name in filters.keys() - FILTERS.keys():
-            raise unknown("argument", name, [*FILTERS, *signature(CCGR).parameters])
-        selection = Selection(**{**filters, "split": filters.get("split") or "train"})
+            raise unknown("argument", name, [*FILTERS, *signature(GaitDataset).parameters])
         clips = frames if frames is None or isinstance(frames, Frames) else Frames(frames)
         policy = choose("value of unequal", unequal, ("refuse", "skip", "resample"))
         size = height_and_width("rgb_size", rgb_size)
@@ -90,7 +93,9 @@ class CCGR(Resumable):
         given = given_rank(rank, world_size)
 
         store = open_store(root, storage_options, cache, cache_size)
-        self._subset = subset = Subset(store, modalities, selection, policy == "skip")
+        fields = self._fields(store)
+        selection = store.selection(**{**filters, "split": filters.get("split") or "train"})
+        self._subset = subset = Subset(store, modalities, selection, policy == "skip", fields)
         if clips and policy == "refuse":
             subset.refuse_unequal('Pass unequal="skip" or unequal="resample".')
         decoder = Decoder(subset, clips, crop, size, transform, rgb_fit)
@@ -107,19 +112,34 @@ class CCGR(Resumable):
         return self._subset.store.synthetic
 
     @property
-    def mini(self) -> bool:
-        """Whether the store is CCGR-Mini."""
-        return self._subset.store.mini
+    def dataset(self) -> DatasetInfo:
+        """Which dataset the store holds, with its partition and its protocol."""
+        return self._subset.store.dataset
 
     @property
-    def subjects(self) -> tuple[int, ...]:
+    def subjects(self) -> tuple[str, ...]:
         """The selection's subjects. `subjects[label]` is the subject with that label."""
         return self._subset.subjects
 
     @property
-    def gallery(self) -> tuple[str, ...]:
-        """CCGR-Mini's gallery keys, if `ccgr ingest --partition` recorded them."""
-        return self._subset.store.manifest.gallery
+    def qualified_subjects(self) -> tuple[str, ...]:
+        """The same among the people of all datasets, such as "casia-b:001"."""
+        return tuple(map(self.dataset.qualified, self._subset.subjects))
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        """A number for each row of `table`, which depends on its key alone."""
+        return self._subset.ids.astype(np.int64)
+
+    @property
+    def from_old_store(self) -> NDArray[np.bool_]:
+        """For each row of `table`, whether the sequence was first stored in format 1 or 2."""
+        stored = self._subset.stored.values()
+        return np.all([r["state_checksum"] != r["content_checksum"] for r in stored], axis=0)
+
+    @property
+    def preparation(self) -> Preparation:
+        return self._sampling.preparation
 
     @property
     def table(self) -> pa.Table:
@@ -133,7 +153,7 @@ class CCGR(Resumable):
 
     @property
     def filters(self) -> dict[str, list[Any]]:
-        """The filters as plain lists. `CCGR(root, **ds.filters)` applies the same ones."""
+        """The filters as plain lists. `GaitDataset(root, **ds.filters)` applies the same ones."""
         return self._subset.selection.filters
 
     @property
@@ -154,12 +174,12 @@ class CCGR(Resumable):
         rgb_size = self._sampling.decoder.rgb_size
         return {name: self._subset.frame_shapes(name, rgb_size) for name in self._subset.rows}
 
-    def contents_digest(self) -> str:
+    def contents_digest(self, modality: str | None = None) -> str:
         """A digest of the selection's keys and data, the same under any root, codec or format.
 
-        A store in format 1 or 2 does not record what this needs, so the selection is decoded, once.
+        It covers one modality, or all. In a store of format 1 or 2 the selection is decoded, once.
         """
-        return self._subset.contents_digest
+        return self._subset.contents_digest(modality)
 
     def lengths_digest(self) -> str:
         """A digest of the selection's keys and lengths alone."""
@@ -181,11 +201,13 @@ class CCGR(Resumable):
             return self._draw([which])[0]
         numbers = np.array([self._subset.find(which)])
         seed = self._sampling.clip_seed(self._passes.current_epoch())
-        return self._sampling.decoder.load(numbers, mix(seed, self._subset.codes[numbers]))[0]
+        return self._sampling.decoder.load(numbers, mix(seed, self._subset.ids[numbers]))[0]
 
     def __getitems__(self, wanted: Sequence[int | str]) -> list[Sample]:
         """How a DataLoader over a split of this dataset asks for a batch."""
-        if type(self).__getitem__ is not CCGR.__getitem__:  # do not bypass a subclass's override
+        if (
+            type(self).__getitem__ is not GaitDataset.__getitem__
+        ):  # do not bypass a subclass's override
             return [self[which] for which in wanted]
         return self._draw(wanted)
 
@@ -212,10 +234,8 @@ class CCGR(Resumable):
             f"{len(subset.subjects):,} subjects",
             subset.describe_left_out(),
         ]
-        modality = "+".join(subset.rows)
-        return (
-            f"<CCGR {self.root} {modality}, {subset.selection}: {'; '.join(filter(None, facts))}>"
-        )
+        what = f"{type(self).__name__} {self.root} {'+'.join(subset.rows)}"
+        return f"<{what}, {subset.selection}: {'; '.join(filter(None, facts))}>"
 
     def samples(self, *, threads: int | None = None) -> Samples:
         """The same pass as iterating over the dataset, with a choice of decoding threads."""
@@ -301,8 +321,13 @@ class CCGR(Resumable):
         """The same samples as a `webdataset.DataPipeline`, with `__key__` and `__url__` added."""
         from ccgr_data.loading.webdataset import as_pipeline
 
-        shards = self._subset.store.shards[next(iter(self._subset.stored))]
-        return as_pipeline(self, {s: f"{self.root}/{shard.path}" for s, shard in shards.items()})
+        store = self._subset.store
+        paths = {
+            n: shard.path for n, shard in store.shards[next(iter(self._subset.stored))].items()
+        }
+        numbers = store.shard_of(self._subset.codes[self._subset.starts[:-1]]).tolist()
+        urls = (f"{self.root}/{paths[number]}" for number in numbers)
+        return as_pipeline(self, dict(zip(self.subjects, urls, strict=True)))
 
     def state_dict(self) -> dict[str, Any]:
         begun = self._passes.begun
@@ -312,6 +337,9 @@ class CCGR(Resumable):
                 "Save that stream's state_dict()."
             )
         return super().state_dict()
+
+    def _fields(self, store: Store) -> Fields:
+        return named_fields(store.keys)
 
     def _settings(self) -> StreamSettings:
         return self._sampling.pass_settings("samples")

@@ -8,11 +8,12 @@ import torch
 from torch.utils.data import Dataset
 
 from ccgr_data.loading.collate import Sample
-from ccgr_data.loading.sampling import Sampling
+from ccgr_data.loading.sampling import Preparation, Sampling
+from ccgr_data.modalities import Modality
 
 
 class Indexed(Dataset[Sample]):
-    """The whole selection on every rank, for any sampler. Made by `CCGR.indexed`.
+    """The whole selection on every rank, for any sampler. Made by `ds.indexed()`.
 
     Each access draws a new clip from torch's generator, as torch's own random transforms do. A
     DataLoader seeds that generator anew in each of its workers.
@@ -25,6 +26,14 @@ class Indexed(Dataset[Sample]):
     def table(self) -> pa.Table:
         """A row for each position, from which a sampler can take labels or weights."""
         return self._sampling.subset.table
+
+    @property
+    def modalities(self) -> dict[str, Modality]:
+        return dict(self._sampling.subset.modalities)
+
+    @property
+    def preparation(self) -> Preparation:
+        return self._sampling.preparation
 
     def __len__(self) -> int:
         return len(self._sampling.subset)
@@ -39,8 +48,6 @@ class Indexed(Dataset[Sample]):
         seeds = np.zeros(len(numbers), np.uint64)
         if sampling.decoder.frames:
             draws = torch.randint(2**62, (len(numbers),), device="cpu").numpy()
-            # `Frames.pick` hashes these. Adding the codes makes ranks with one torch seed differ.
-            seeds = sampling.indexing_seed ^ (draws + sampling.subset.codes[numbers]).view(
-                np.uint64
-            )
+            # `Frames.pick` hashes these. Adding the IDs makes ranks with one torch seed differ.
+            seeds = sampling.indexing_seed ^ (draws + sampling.subset.ids[numbers]).view(np.uint64)
         return sampling.decoder.load(numbers, seeds) if len(numbers) else []

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.hashing import Hashes, mix
-from ccgr_data.catalog.keys import Codes
+from ccgr_data.keys import Codes
 
 #: Row numbers, frame numbers or lengths.
 Numbers = NDArray[np.integer[Any]]
@@ -62,22 +62,22 @@ def draw(seeds: Hashes, populations: Numbers, counts: Numbers) -> Numbers:
     return drawn
 
 
-def pass_order(codes: Codes, rank: Rank, shuffle: bool, seed: int, epoch: int) -> Numbers:
+def pass_order(ids: Codes, rank: Rank, shuffle: bool, seed: int, epoch: int) -> Numbers:
     """One rank's rows for one pass.
 
     Unshuffled, each row goes to exactly one rank, in blocks that keep neighbours together.
     Shuffled, a few rows are repeated so that all ranks get as many. A rank's rows do not depend on
     the epoch, so ranks never overlap, even if one has made an extra pass.
     """
-    rows = np.arange(len(codes))
+    rows = np.arange(len(ids))
     if not shuffle:
         return share(rows, rank)
     if rank.world_size > 1:
-        permutation = np.argsort(mix(seed, Purpose.RANKS, codes))
+        permutation = np.argsort(mix(seed, Purpose.RANKS, ids))
         rows = share(
-            np.resize(permutation, pass_length(len(codes), rank, shuffle) * rank.world_size), rank
+            np.resize(permutation, pass_length(len(ids), rank, shuffle) * rank.world_size), rank
         )
-    return rows[np.argsort(mix(seed, Purpose.SHUFFLE, epoch, codes[rows]))]
+    return rows[np.argsort(mix(seed, Purpose.SHUFFLE, epoch, ids[rows]))]
 
 
 def pass_length(count: int, rank: Rank, shuffle: bool) -> int:

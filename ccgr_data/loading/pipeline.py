@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccgr_data._runtime.threads import read_ahead, waiting
-from ccgr_data.catalog import COVARIATES, WALKS
 from ccgr_data.catalog.hashing import Hashes, mix
-from ccgr_data.catalog.keys import Codes, unpack
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.rows import Subset
 from ccgr_data.store.format.packed import Packed
@@ -20,7 +18,6 @@ T = TypeVar("T")
 # Jobs whose reads are under way while others decode.
 _JOBS_IN_FLIGHT = 4
 _BYTES_AHEAD = 2**30
-_COVARIATE_OF_WALK = np.array([[c.name for c in COVARIATES].index(w.covariate) for w in WALKS])
 
 
 class Read:
@@ -64,15 +61,14 @@ def single_job(subset: Subset, numbers: Numbers, seeds: Hashes) -> Job:
     return Job(numbers, seeds, [(Read(subset, numbers), slice(None))])
 
 
-def run_starts(codes: Codes) -> NDArray[np.bool_]:
-    """True where a new subject or covariate begins. A store keeps such a run in one byte range."""
-    subjects, walks, _ = unpack(codes)
-    return np.diff(subjects * len(COVARIATES) + _COVARIATE_OF_WALK[walks], prepend=-1) != 0
+def run_starts(subset: Subset, numbers: Numbers) -> NDArray[np.bool_]:
+    """True where a new subject or condition begins. A store keeps such a run in one byte range."""
+    return np.diff(subset.store.keys.runs(subset.codes[numbers]), prepend=-1) != 0
 
 
 def pass_jobs(subset: Subset, numbers: Numbers, size: int, seed: Hashes) -> Iterator[Job]:
     """Jobs of `size` rows. A read goes on to the end of its run, which then takes one request."""
-    ends = np.append(np.flatnonzero(run_starts(subset.codes[numbers])), len(numbers))
+    ends = np.append(np.flatnonzero(run_starts(subset, numbers)), len(numbers))
     read, first, last = Read(subset, numbers[:0]), 0, 0
     for start in range(0, len(numbers), size):
         stop = min(start + size, len(numbers))
@@ -81,8 +77,8 @@ def pass_jobs(subset: Subset, numbers: Numbers, size: int, seed: Hashes) -> Iter
             first, last = last, int(ends[ends.searchsorted(stop)])
             read = Read(subset, numbers[first:last])
             parts.append((read, slice(stop - first)))
-        own = numbers[start:stop]
-        yield Job(own, mix(seed, subset.codes[own]), parts)
+        rows = numbers[start:stop]
+        yield Job(rows, mix(seed, subset.ids[rows]), parts)
 
 
 def run(

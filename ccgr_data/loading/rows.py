@@ -2,8 +2,9 @@
 
 import hashlib
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +13,12 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
-from ccgr_data.catalog import COVARIATES, VIEWS, WALKS, Person
-from ccgr_data.catalog.keys import (
-    CELL_NAMES,
-    CELLS,
-    SUBJECT_NAMES,
-    format_key,
-    format_keys,
-    parse_key,
-)
-from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
+from ccgr_data.loading.fields import Fields
 from ccgr_data.loading.order import Numbers
 from ccgr_data.modalities import COMPANIONS
 from ccgr_data.modalities.base import Array, Shape
+from ccgr_data.selection import Selection
 from ccgr_data.store import Store
 from ccgr_data.store.fetch import Fetcher
 from ccgr_data.store.format.members import Member, is_video
@@ -34,22 +27,6 @@ from ccgr_data.store.selected import select_rows
 
 #: For each modality, the members of some rows.
 Members = dict[str, Packed]
-
-UNKNOWN_AGE = -1
-UNKNOWN_GENDER = "unknown"
-
-_CELLS = [(walk, view) for walk in WALKS for view in VIEWS]
-_COVARIATE_IDS = {covariate.name: number for number, covariate in enumerate(COVARIATES)}
-# The fields that a sequence's (walk, view) cell decides, as tables to look up a whole batch in.
-_CELL_FIELDS: dict[str, Array] = {
-    "covariate": np.array([walk.covariate for walk, _ in _CELLS], object),
-    "walk": np.array([walk.name for walk, _ in _CELLS], object),
-    "view": np.array([view.name for _, view in _CELLS], object),
-    "covariate_id": np.array([_COVARIATE_IDS[walk.covariate] for walk, _ in _CELLS], np.int64),
-    "walk_id": np.array([walk.number for walk, _ in _CELLS], np.int64),
-    "view_id": np.array([view.number for _, view in _CELLS], np.int64),
-}
-_KEY_STARTS, _KEY_ENDS = np.array(SUBJECT_NAMES, object), np.array(CELL_NAMES, object)
 
 
 class ShapeCount(NamedTuple):
@@ -66,24 +43,6 @@ def _digest(parts: Iterable[bytes]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _source(store: Store, modality: str) -> str:
-    """The stored modality that gives this one."""
-    companion = None if modality in store.shards else COMPANIONS.get(modality)
-    return companion.describes if companion and companion.describes in store.shards else modality
-
-
-def _person_fields(people: Mapping[int, Person]) -> dict[str, Array]:
-    """Age and gender, as tables indexed by the subject. Empty if there is no subject table."""
-    if not people:
-        return {}
-    nobody = Person()
-    known = [people.get(subject, nobody) for subject in range(len(SUBJECT_NAMES))]
-    return {
-        "age": np.array([person.age or UNKNOWN_AGE for person in known], np.int64),
-        "gender": np.array([person.gender or UNKNOWN_GENDER for person in known], object),
-    }
-
-
 class Subset:
     """The selected rows of a store's index.
 
@@ -96,9 +55,10 @@ class Subset:
         modalities: Sequence[str],
         selection: Selection,
         skip_unequal: bool = False,
+        fields: Fields | None = None,
     ) -> None:
-        self.store, self.selection = store, selection
-        sources = {name: _source(store, name) for name in modalities}
+        self.store, self.selection, self._field_tables = store, selection, fields or {}
+        sources = {name: store.source_of(name) for name in modalities}
         #: The companions that the store lacks, each with the modality that it is measured from.
         self.measured = {name: source for name, source in sources.items() if name != source}
         tables, lacking = select_rows(store, dict.fromkeys(sources.values()), selection)
@@ -118,21 +78,26 @@ class Subset:
         if not len(self.codes):
             raise UsageError(f"The selection is empty: {self.describe_left_out()}.")
 
-        subjects = self.codes // CELLS
+        #: What seeds and digests know each sequence by.
+        self.ids = store.keys.ids(self.codes)
+        subjects = self.codes // store.keys.cells
         #: The subject with label s has rows `starts[s]` up to `starts[s + 1]`.
-        self.starts = np.flatnonzero(np.diff(subjects, prepend=0, append=0))
-        self.subjects: tuple[int, ...] = tuple(subjects[self.starts[:-1]].tolist())
-        self._labels = np.searchsorted(self.subjects, range(len(SUBJECT_NAMES))).astype(np.int64)
-        self._person_fields = _person_fields(store.manifest.people)
+        self.starts = np.flatnonzero(np.diff(subjects, prepend=-1, append=-1))
+        present = subjects[self.starts[:-1]]
+        self.subjects = tuple(store.keys.subjects[number] for number in present.tolist())
+        self._labels = np.searchsorted(present, range(len(store.keys.subjects))).astype(np.int64)
+        names = zip(store.keys.names, ("", "/", "/"), strict=True)
+        self._key_parts = [before + np.array(some, object) for some, before in names]
+        self._checksums: dict[str, Array] = {}
         self.fetchers = {}
+        numbers = set(store.shard_numbers[present].tolist())
+        shards = {name: [store.shards[name][n] for n in numbers] for name in self.stored}
         for name in self.stored:
             # True if whole shards are selected, so neighbouring reads can be merged.
-            whole = len(self) == sum(store.shards[name][s].sequences for s in self.subjects)
+            whole = len(self) == sum(shard.sequences for shard in shards[name])
             self.fetchers[name] = Fetcher(store, name, bridge=whole)
         if store.reader.cache:
-            store.reader.cache.protect(
-                store.shards[m][s] for m in self.stored for s in self.subjects
-            )
+            store.reader.cache.protect(chain.from_iterable(shards.values()))
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "table"}
@@ -146,7 +111,7 @@ class Subset:
             if not -len(self) <= (number := operator.index(which)) < len(self):
                 raise IndexError(f"The selection has {len(self):,} sequences; got index {number}.")
             return number % len(self)
-        code = np.int32(parse_key(which))
+        code = self.codes.dtype.type(self.store.keys.parse(which))
         number = int(self.codes.searchsorted(code))
         if number == len(self) or self.codes[number] != code:
             raise KeyError(f"{which} is not in the selection ({self.selection}).")
@@ -156,8 +121,8 @@ class Subset:
         if len(self.rows) > 1 and (differ := self.codes[self.unequal()]).size:
             raise UsageError(
                 f"{len(differ):,} of {len(self):,} sequences differ in length between "
-                f"{' and '.join(self.rows)} (the first is {format_key(differ[0])}), so their "
-                f"frames cannot be matched. {fix}"
+                f"{' and '.join(self.rows)} (the first is {self.store.keys.format(differ[0])}), "
+                f"so their frames cannot be matched. {fix}"
             )
 
     def describe_left_out(self) -> str:
@@ -175,8 +140,8 @@ class Subset:
         if not is_video(member):
             raise UsageError(
                 f"{self.store.location} has no {name}, and they can be measured only from videos, "
-                f"but the {self.measured[name]} of {format_key(code)} came from a pickle, which "
-                f"may have been resized. Ingest the {name} pickles too."
+                f"but the {self.measured[name]} of {self.store.keys.format(code)} came from a "
+                f"pickle, which may have been resized. Ingest the {name} pickles too."
             )
 
     def about(self, numbers: Numbers) -> dict[str, list[Any]]:
@@ -191,33 +156,28 @@ class Subset:
         }
 
     def _fields(self, numbers: Numbers) -> dict[str, Array]:
-        subjects, cells = np.divmod(self.codes[numbers], CELLS, dtype=np.int64)
-        # A number comes first, because Accelerate measures a batch by its first field.
-        fields = {
-            "subject": subjects,
-            "key": _KEY_STARTS[subjects] + _KEY_ENDS[cells],
-            "label": self._labels[subjects],
+        places = self.store.keys.unpack(self.codes[numbers].astype(np.intp))
+        subject, condition, view = (
+            part[at] for part, at in zip(self._key_parts, places, strict=True)
+        )
+        selected = {"key": subject + condition + view, "label": self._labels[places[0]]}
+        return {
+            name: field.values[places[field.axis]] if field else selected[name]
+            for name, field in self._field_tables.items()
         }
-        for name, values in _CELL_FIELDS.items():
-            fields[name] = values[cells]
-        for name, values in self._person_fields.items():
-            fields[name] = values[subjects]
-        return fields
 
     @cached_property
     def table(self) -> pa.Table:
-        """`about` every row, with each modality's length. Unknown ages and genders are null."""
-        subjects, cells = np.divmod(self.codes, CELLS, dtype=np.int64)
-        columns = {
-            "key": format_keys(self.codes),
-            "subject": subjects,
-            "label": self._labels[subjects],
-        }
-        for fields, positions in (_CELL_FIELDS, cells), (self._person_fields, subjects):
-            for name, values in fields.items():
-                unknown = (values == UNKNOWN_GENDER) if values.dtype.hasobject else values < 0
-                kind = pa.string() if values.dtype.hasobject else pa.int64()
-                columns[name] = pa.array(values, kind, mask=unknown).take(positions)
+        """`about` every row, with each modality's length."""
+        places = self.store.keys.unpack(self.codes)
+        # None keeps the subject's place before the label.
+        columns = {"key": self.store.keys.format_all(self.codes), "subject": None}
+        columns["label"] = self._labels[places[0]]
+        for name, field in self._field_tables.items():
+            if field:
+                kind = pa.string() if field.values.dtype.hasobject else pa.int64()
+                values = pa.array(field.values, kind, mask=field.values == field.unknown)
+                columns[name] = values.take(places[field.axis])
         lengths = {f"{name}_length": rows["frames"].copy() for name, rows in self.rows.items()}
         return pa.table(columns | lengths)
 
@@ -238,23 +198,22 @@ class Subset:
                 shape = modality.as_loaded(np.empty((1, *stored), np.uint8)).shape[1:]
                 groups[shape] = np.concatenate([groups.get(shape, codes[:0]), codes])
         return {
-            shape: ShapeCount(len(codes), format_key(int(codes.min())))
+            shape: ShapeCount(len(codes), self.store.keys.format(int(codes.min())))
             for shape, codes in sorted(groups.items(), key=lambda group: -len(group[1]))
         }
 
-    @cached_property
-    def contents_digest(self) -> str:
+    def contents_digest(self, modality: str | None = None) -> str:
         """A digest of the keys and their contents, which no codec, root or format changes."""
-        checksums = {
-            name: self.store.content_checksums(name, rows) for name, rows in self.stored.items()
-        }
-        return self._digest_of(checksums[self.measured.get(n, n)] for n in sorted(self.rows))
+        names = [self.measured.get(n, n) for n in ([modality] if modality else sorted(self.rows))]
+        for name in set(names) - self._checksums.keys():
+            self._checksums[name] = self.store.content_checksums(name, self.stored[name])
+        return self._digest_of(self._checksums[name] for name in names)
 
     @cached_property
     def fingerprint(self) -> str:
         """What a loader's state records of the data. Finding it never reads a shard."""
         is_recorded = all(rows["content_checksum"].all() for rows in self.stored.values())
-        digest = self.contents_digest if is_recorded else self._column_digest("state_checksum")
+        digest = self.contents_digest() if is_recorded else self._column_digest("state_checksum")
         return f"{len(self):,} sequences with digest {digest}"
 
     def has_fingerprint(self, fingerprint: object) -> bool:
@@ -263,14 +222,14 @@ class Subset:
         return count == f"{len(self):,}" and (
             fingerprint == self.fingerprint
             or any(digest == self._column_digest(name) for name in ("state_checksum", "checksum"))
-            or digest == self.contents_digest  # last, since an old store is decoded to find it
+            or digest == self.contents_digest()  # last, since an old store is decoded to find it
         )
 
     def _column_digest(self, column: str) -> str:
         return self._digest_of(self.rows[modality][column] for modality in sorted(self.rows))
 
     def _digest_of(self, checksums: Iterable[Array]) -> str:
-        return _digest(array.tobytes() for array in (self.codes, *checksums))
+        return _digest(array.tobytes() for array in (self.ids, *checksums))
 
     def lengths_digest(self) -> str:
         """A digest of the keys and lengths alone. Runs of 0.1.0 and 0.2.0 hold it."""

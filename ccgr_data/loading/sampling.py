@@ -1,7 +1,9 @@
 """A dataset's settings, and how its work is shared among ranks, workers and threads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from torch.utils.data import get_worker_info
 
@@ -9,6 +11,8 @@ from ccgr_data._runtime.cores import cores
 from ccgr_data._runtime.ranks import ALONE, Rank, current_rank
 from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
+from ccgr_data.loading.clips import Frames
+from ccgr_data.loading.collate import Sample
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.frameworks import called_by_accelerate
 from ccgr_data.loading.order import Numbers, Purpose, pass_length, pass_order
@@ -20,6 +24,15 @@ StreamSettings = dict[str, str | int | None]
 # Part of the work on a batch holds the GIL, so more threads would only queue for it.
 _MOST_THREADS = 8
 _MOST_THREADS_WITHOUT_IMAGES = 4
+
+
+class Preparation(NamedTuple):
+    """The arguments of a dataset that decide what a model gets from a sequence."""
+
+    frames: Frames | None
+    rgb_size: tuple[int, int] | None
+    rgb_fit: str
+    transform: Callable[[Sample], Sample] | None
 
 
 def this_worker() -> Rank:
@@ -52,6 +65,10 @@ class Sampling:
     def subset(self) -> Subset:
         return self.decoder.subset
 
+    @property
+    def preparation(self) -> Preparation:
+        return Preparation(*(getattr(self.decoder, name) for name in Preparation._fields))
+
     @cached_property
     def indexing_seed(self) -> Hashes:
         return mix(self.seed, Purpose.INDEXING)
@@ -75,7 +92,7 @@ class Sampling:
             )
 
     def order(self, epoch: int) -> Numbers:
-        return pass_order(self.subset.codes, self.rank, self.shuffle, self.seed, epoch)
+        return pass_order(self.subset.ids, self.rank, self.shuffle, self.seed, epoch)
 
     def length(self) -> int:
         return pass_length(len(self.subset), self.rank, self.shuffle)

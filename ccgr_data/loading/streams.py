@@ -59,7 +59,7 @@ class BatchMaker:
 
 
 class Samples(Resumable):
-    """One pass over this rank's sequences. Made by `CCGR.samples`."""
+    """One pass over this rank's sequences. Made by `ds.samples`."""
 
     def __init__(self, sampling: Sampling, passes: Passes, threads: int | None) -> None:
         super().__init__(sampling, passes)
@@ -83,7 +83,7 @@ def sample_steps(
     places = np.arange(start, start + len(order))
     turns = places - start
     if not sampling.shuffle:  # workers take turns at whole runs, so that each run is one read
-        turns = pipeline.run_starts(subset.codes[order]).cumsum() - 1
+        turns = pipeline.run_starts(subset, order).cumsum() - 1
     is_own = (turns % worker.world_size == worker.rank) & (places >= position)
     if any(modality.may_be_video for modality in subset.source_modalities.values()):
         size, usual = 1, default_threads(subset)
@@ -96,7 +96,7 @@ def sample_steps(
 
 
 class Batches(Resumable):
-    """One pass over this rank's sequences. Made by `CCGR.batches`."""
+    """One pass over this rank's sequences. Made by `ds.batches`."""
 
     def __init__(self, sampling: Sampling, passes: Passes, size: int, maker: BatchMaker) -> None:
         super().__init__(sampling, passes)
@@ -175,7 +175,7 @@ class EndlessBatches(Resumable):
 
 
 class IdentityBatches(EndlessBatches):
-    """Endless batches of P subjects x K sequences. Made by `CCGR.identity_batches`."""
+    """Endless batches of P subjects x K sequences. Made by `ds.identity_batches`."""
 
     def __init__(
         self, sampling: Sampling, streams: Passes, subjects: int, sequences: int, maker: BatchMaker
@@ -199,7 +199,7 @@ class IdentityBatches(EndlessBatches):
 
 
 class SampledBatches(EndlessBatches):
-    """Endless batches of the rows that a user's sampler gives. Made by `CCGR.sampled_batches`."""
+    """Endless batches of the rows that a user's sampler gives. Made by `ds.sampled_batches`."""
 
     def __init__(
         self, sampling: Sampling, streams: Passes, ds: Any, sampler: Sampler, maker: BatchMaker

@@ -17,7 +17,7 @@ class _Pipeline(wds.DataPipeline, wds.FluidInterface):  # type: ignore[misc]
 
 
 class _AddNames:
-    def __init__(self, urls: dict[int, str]) -> None:
+    def __init__(self, urls: dict[Any, str]) -> None:
         self._urls = urls
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -30,6 +30,6 @@ class _AddNames:
             yield sample
 
 
-def as_pipeline(samples: Iterable[Sample], urls: dict[int, str]) -> wds.DataPipeline:
+def as_pipeline(samples: Iterable[Sample], urls: dict[Any, str]) -> wds.DataPipeline:
     """A pipeline whose source is `samples`. `urls` has each subject's shard."""
     return _Pipeline(samples, _AddNames(urls))

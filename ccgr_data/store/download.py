@@ -9,7 +9,7 @@ from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.errors import UsageError
 from ccgr_data.store.fetch import Fetcher
-from ccgr_data.store.format.index import Rows, rows_of
+from ccgr_data.store.format.index import Rows
 from ccgr_data.store.io.ranges import merge
 from ccgr_data.store.store import Store
 
@@ -44,7 +44,6 @@ def download(store: Store, selected: Mapping[str, Rows]) -> None:
 
 def _requests(store: Store, modality: str, rows: Rows) -> Iterator[Rows]:
     """The rows, in parts that each take one request."""
-    for subject in store.shards[modality]:
-        own = rows_of(rows, subject)
-        for part in merge(store.spans(modality, own), range(len(own))):
-            yield own[part.spans]
+    for shard_rows in store.by_shard(rows).values():
+        for part in merge(store.spans(modality, shard_rows), range(len(shard_rows))):
+            yield shard_rows[part.spans]

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.format.codecs.lz4_blocks import Part, Table, checked_table, tail_size
 from ccgr_data.store.format.index import Rows
@@ -72,8 +71,8 @@ class Fetcher:
             members = store.spans(self.modality, rows)
             spans = [
                 Span(file, offset + start, size, checksum, code)
-                for (file, offset, _, _, code), own in zip(members, parts, strict=True)
-                for start, size, checksum in own
+                for (file, offset, _, _, code), wanted in zip(members, parts, strict=True)
+                for start, size, checksum in wanted
             ]
             store.reader.read_into(spans, into)
 
@@ -82,9 +81,11 @@ class Fetcher:
     def _follow(self, rows: Rows, read: Callable[[Store, Rows], T]) -> T:
         while True:
             latest = self._latest
-            store, own = (latest[0], self._find(rows, latest[1])) if latest else (self.store, rows)
+            store, current = (
+                (latest[0], self._find(rows, *latest)) if latest else (self.store, rows)
+            )
             try:
-                return read(store, own)
+                return read(store, current)
             except DataError as error:
                 if self._latest is not latest or self._reopen(store):
                     continue
@@ -100,19 +101,23 @@ class Fetcher:
                 return False
             if store.contents(self.modality) == known.contents(self.modality):
                 return False
-            self._latest = store, store.rows(self.modality)
+            if not len(rows := store.rows(self.modality)):
+                return False
+            self._latest = store, rows
         except DataError:
             return False
         return True
 
-    def _find(self, rows: Rows, index: Rows) -> Rows:
+    def _find(self, rows: Rows, store: Store, index: Rows) -> Rows:
+        """The same sequences in a newer index, whose codes differ if the store has gained names."""
+        keys = [self.store.keys.format(code) for code in rows["code"].tolist()]
+        codes = np.array([store.keys.parse(key) for key in keys])
         # np.searchsorted would first copy the whole strided column.
-        places = [bisect_left(index["code"], code) for code in rows["code"].tolist()]
+        places = [bisect_left(index["code"], code) for code in codes.tolist()]
         found = index[np.minimum(places, len(index) - 1)]
-        changed = (found["code"] != rows["code"]) | (found["checksum"] != rows["checksum"])
-        if changed.any():
+        if (changed := (found["code"] != codes) | (found["checksum"] != rows["checksum"])).any():
             raise DataError(
-                f"{format_key(rows['code'][changed][0])} in {self.store.location} has been "
-                "replaced or removed since this dataset was made. Make the dataset again."
+                f"{keys[changed.argmax()]} in {self.store.location} has been replaced or removed "
+                "since this dataset was made. Make the dataset again."
             )
         return found

@@ -1,13 +1,13 @@
 """The rows that a selection takes from a store."""
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
-from ccgr_data.catalog.presets import DRAWS
-from ccgr_data.catalog.selection import Selection
 from ccgr_data.errors import UsageError
+from ccgr_data.keys import distinct
+from ccgr_data.selection import Selection
 from ccgr_data.store.format.index import Rows
 from ccgr_data.store.store import Store
 
@@ -20,25 +20,29 @@ def select_rows(
     Also returns, for each modality that some selected sequences lack, how many do.
     """
     tables, stored = {}, cache(store.codes)
-    if selection.values.get("preset", [None])[0] in DRAWS:
+    if selection.needs_all_codes:
         stored()  # now, so that two indexes are never in memory at once
     for modality in modalities:
-        rows = store.rows(modality)
+        if not len(rows := store.rows(modality)):
+            raise UsageError(
+                f"All of the {modality} in {store.location} was made from sequences that have been "
+                f"replaced since. Make it again with `ccgr derive {modality}`."
+            )
         try:
-            keep = selection.mask(rows["code"].copy(), store.manifest.people, stored)
+            keep = selection.mask(rows["code"].copy(), stored)
         except UsageError as error:
             raise UsageError(f"{error} (Looking at {modality} in {store.location}.)") from None
         tables[modality] = rows if keep.all() else rows.compress(keep)
     if len(tables) == 1:
         return tables, {}
-    copies = np.bincount(np.concatenate([rows["code"] for rows in tables.values()]))
-    if copies.max() < len(tables):
+    codes = [rows["code"] for rows in tables.values()]
+    if not len(common := reduce(lambda some, others: some[np.isin(some, others)], codes)):
         raise UsageError(
             f"The selection is empty. No sequence has all of {', '.join(tables)}. "
             "Take them one at a time."
         )
-    selected = int(np.count_nonzero(copies))
+    selected = len(distinct(np.concatenate(codes)))
     return (
-        {name: rows.compress(copies[rows["code"]] == len(tables)) for name, rows in tables.items()},
+        {name: rows.compress(np.isin(rows["code"], common)) for name, rows in tables.items()},
         {name: selected - len(rows) for name, rows in tables.items() if len(rows) < selected},
     )

@@ -17,6 +17,8 @@ _STYLES = {"female": ("#f4b860", ""), "male": ("#27598f", ""), "unknown": ("whit
 
 def draw_people(summary: Summary) -> "Figure":
     """Bars for the selected subjects. Unknown ages and genders get bars only if there are any."""
+    if not summary.ages:
+        raise UsageError(f"Only CCGR's stores have ages and genders; got {summary.dataset}.")
     if summary.ages["unknown"] == summary.genders["unknown"] == summary.subjects:
         raise UsageError(
             f"{summary.root} has no age or gender for these subjects. "

@@ -8,16 +8,16 @@ import numpy as np
 from PIL import Image
 
 from ccgr_data._runtime.threads import read_ahead
-from ccgr_data.catalog import VIEWS
 from ccgr_data.catalog.hashing import mix
-from ccgr_data.catalog.keys import Codes, format_key, unpack
-from ccgr_data.catalog.selection import Selection
+from ccgr_data.catalog.keys import GRID
+from ccgr_data.catalog.layers import places_of
 from ccgr_data.errors import UsageError
+from ccgr_data.keys import Codes, KeySpace
+from ccgr_data.selection import Selection
 from ccgr_data.store import Store
 from ccgr_data.store.format.index import Rows
 from ccgr_data.store.selected import select_rows
 from ccgr_data.viewing.canvas import GAP, LINE, check_size, new_page, text_width, write
-from ccgr_data.viewing.layers import column_of
 
 _PAGE_WIDTH = 1280
 _SEAM = 2  # between modalities
@@ -84,20 +84,23 @@ def draw_rows(
     """
     selected = next(iter(tables.values()))["code"]
     # By hash, since evenly spaced rows of a full grid can all have the same walk or view.
-    codes = np.sort(selected[np.argsort(mix(0, selected))[:limit]])
+    codes = np.sort(selected[np.argsort(mix(0, store.keys.ids(selected)))[:limit]])
     undrawn = [name for name in tables if name not in drawable(store, tables)]
     tables = {
         name: rows[np.searchsorted(rows["code"], codes)]
         for name, rows in tables.items()
         if name not in undrawn
     }
-    by_layer = len(codes) > 1 and selected[0] // len(VIEWS) == selected[-1] // len(VIEWS)
+    first_walk, last_walk = selected[[0, -1]] // len(store.keys.views)
+    by_layer = store.keys is GRID and len(codes) > 1 and first_walk == last_walk
     longest = max(int(rows["frames"].max()) for rows in tables.values())
     usual = _ANIMATION_FRAMES if animated else 1 if by_layer else _SHEET_FRAMES
     frames = min(frames or usual, longest)
     page_count, across = (frames, 1) if animated else (1, frames)
 
-    layout = _lay_out(codes, across * size, len(tables) * (size + _SEAM) - _SEAM, by_layer)
+    layout = _lay_out(
+        store.keys, codes, across * size, len(tables) * (size + _SEAM) - _SEAM, by_layer
+    )
     check_size(page_count, layout.width, layout.height)
     title = f"{layout.title}{', '.join(tables)}: {len(codes):,} of {len(selected):,} sequences"
     title += f"; not a picture: {', '.join(undrawn)}" if undrawn else ""
@@ -113,19 +116,16 @@ def draw_rows(
             for step, tile in enumerate(tiles):
                 page, column = divmod(step, across)
                 pages[page].paste(tile, (x + column * size, y + below))
-    return Sheet(pages, [format_key(code) for code in codes], len(selected) - len(codes))
+    return Sheet(pages, store.keys.format_all(codes).to_pylist(), len(selected) - len(codes))
 
 
-def _lay_out(codes: Codes, width: int, height: int, by_layer: bool) -> _Layout:
+def _lay_out(space: KeySpace, codes: Codes, width: int, height: int, by_layer: bool) -> _Layout:
     """Where each sequence goes, given the size of its tiles together."""
-    keys = [format_key(code) for code in codes]
-    views = [VIEWS[number] for number in unpack(codes)[2]]
-    labels = [view.name for view in views] if by_layer else keys
+    keys = space.format_all(codes).to_pylist()
+    labels = [key.rpartition("/")[2] for key in keys] if by_layer else keys
     step_x, step_y = max(width, *map(text_width, labels)) + GAP, LINE + height + GAP
     if by_layer:
-        layers = sorted({view.layer for view in views})
-        columns = sorted(set(map(column_of, views)))
-        cells = [(layers.index(view.layer), columns.index(column_of(view))) for view in views]
+        cells = places_of(labels)
     else:
         cells = [divmod(number, max(1, _PAGE_WIDTH // step_x)) for number in range(len(codes))]
     corners = [(GAP + column * step_x, row * step_y) for row, column in cells]

@@ -7,7 +7,7 @@ import pytest
 from ccgr_data import catalog
 from ccgr_data.catalog import Person
 from ccgr_data.catalog.keys import CELLS, format_key, format_keys
-from ccgr_data.catalog.selection import Selection
+from ccgr_data.catalog.selection import GridSelection
 from ccgr_data.errors import UsageError
 
 PEOPLE = {
@@ -64,7 +64,7 @@ CASES = [
 
 
 def select(people=PEOPLE, **filters):
-    return Selection(**filters).mask(CODES, people, lambda: CODES)
+    return GridSelection(filters, people).mask(CODES)
 
 
 @pytest.mark.parametrize(("name", "given", "passes"), CASES)
@@ -120,12 +120,12 @@ def test_age_and_gender_need_a_subject_table(filters):
 )
 def test_a_wrong_filter_is_explained(filters, message):
     with pytest.raises(UsageError, match=message):
-        Selection(**filters)
+        GridSelection(filters)
 
 
 def test_every_key_of_the_grid_goes_through_a_filter_as_one_column():
     codes = np.arange(CELLS, 1001 * CELLS, dtype=np.int32)
     keys = format_keys(codes)
     assert keys[::997].to_pylist() == list(map(format_key, codes[::997].tolist()))
-    keep = Selection(keys=keys[1:]).mask(codes, {}, lambda: codes)
+    keep = GridSelection({"keys": keys[1:]}).mask(codes)
     assert np.flatnonzero(~keep).tolist() == [0]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ccgr_data import CCGR, UsageError
+from ccgr_data.datasets import Partition
 from ccgr_data.ingest import derive, ingest
 from ccgr_data.store import Location, Store
-from ccgr_data.store.partition import Partition
 from ccgr_data.verify import verify
 from tests import servers, trees
 from tests.store.test_format import FORMAT_1, FORMAT_2
@@ -23,7 +23,7 @@ def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("original")
     source = write_tree(folder / "tree", KEYS, ["silhouette", "pose"])
     put(source, trees.KEYS[1], "pose", b"")
-    options = {"people": trees.PEOPLE, "partition": Partition([], [], KEYS[-1:]), "mini": True}
+    options = {"people": trees.PEOPLE, "partition": Partition(gallery=KEYS[-1:]), "mini": True}
     ingest(source, folder / "store", skip_bad=True, **options)
     derive(folder / "store", "half", lambda sample: sample["pose"].half(), inputs="pose")
     return folder / "store"

@@ -132,7 +132,7 @@ def test_an_old_format_is_upgraded_when_it_is_written_to(tmp_path, old):
     source = write_tree(tmp_path / "new", ["0001/CL/L1-000"], ["pose"])
     (source / "SYNTHETIC.txt").touch()
     ingest(source, root)
-    assert (Store(root).manifest.version, verify(root.folder).ok) == (3, True)
+    assert (Store(root).manifest.version, verify(root.folder).ok) == (4, True)
     assert len(CCGR(root.folder, modality="pose", split="all")) == 4
     after = CCGR(root.folder, modality="pose", split="all", keys=before.table["key"])
     assert after.contents_digest() == before.contents_digest()

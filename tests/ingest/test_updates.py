@@ -149,6 +149,27 @@ def test_stopping_before_any_write_leaves_a_whole_store_and_the_next_run_finishe
     assert allowed >= 8
 
 
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_killed_replacement_is_no_part_of_a_plain_ingest(tmp_path, request, monkeypatch, remote):
+    root = Location(tmp_path / "store")
+    if remote:
+        options = {"endpoint_url": request.getfixturevalue("s3_server")}
+        root = Location(f"s3://{servers.BUCKET}/killed-replacement", options)
+    ingest(write_tree(tmp_path / "old", KEYS, ["pose"]), root)
+    before = Store(root).manifest
+    for key in KEYS:
+        put(tmp_path / "new", key, "pose", np.ones((4, 56)))
+
+    def kill(*arguments, **options):
+        raise KilledError
+
+    with monkeypatch.context() as patch, pytest.raises(KilledError):
+        patch.setattr("ccgr_data.ingest.write.update.Update.commit", kill)
+        ingest(tmp_path / "new", root, replace=True)
+    assert len(trees.faults_of(tmp_path / "new", root)) == len(KEYS)
+    assert Store(root).manifest == before
+
+
 def test_a_killed_process_is_carried_on_from(tmp_path):
     keys = [f"{subject:04d}/BG/L1-000" for subject in range(1, 600)]
     source, store = write_tree(tmp_path / "tree", keys, ["silhouette"]), tmp_path / "store"

@@ -36,7 +36,7 @@ def store(tmp_path_factory):
         trees.put(folder / "tree", key, "silhouette", frames)
         trees.put(folder / "tree", key, "pose", trees.array_for(key, "pose", 5 + 2 * number))
     ingest([folder / "tree"], Location(folder / "store"))
-    derive(folder / "store", "inverse", inverse, inputs="silhouette")
+    derive(folder / "store", "inverse", inverse, inputs="silhouette", picture=True)
     derive(folder / "store", "features", features, inputs="silhouette")
     derive(folder / "store", "speed", speed, inputs="pose")
     return folder / "store"

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccgr_data import CCGR, DataError, Frames, collate
-from ccgr_data.catalog.keys import parse_key
+from ccgr_data.catalog.keys import GRID, parse_key
 from ccgr_data.ingest import derive, ingest
 from ccgr_data.store import Location, Store
 from ccgr_data.store.decode import decode_members
 from ccgr_data.store.format.codecs import CODECS
-from ccgr_data.store.format.index import ROW
+from ccgr_data.store.format.index import empty_rows
 from ccgr_data.store.format.members import encode_array
 from ccgr_data.store.format.packed import Packed
 from tests import servers, trees
@@ -184,7 +184,7 @@ def test_a_damaged_byte_is_named_or_was_not_used(copy, modality):
 
 
 def decode(root, members, lengths, picks):
-    rows = np.zeros(len(members), ROW)
+    rows = empty_rows(GRID, len(members))
     rows["code"], rows["frames"] = list(map(parse_key, KEYS[: len(members)])), lengths
     store, packed = Store(Location(root)), Packed.of(members)
     groups = decode_members(store, "parsing", rows, packed, picks, lambda frames: frames[..., 1:])

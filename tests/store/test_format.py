@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lz4.frame
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import webdataset
@@ -19,7 +20,7 @@ from ccgr_data import CCGR, DataError
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.store import Location, Store
 from ccgr_data.store.format.codecs import CODECS
-from ccgr_data.store.format.index import decode_frame_shapes, decode_index, encode_index
+from ccgr_data.store.format.index import decode_frame_shapes, decode_rows, encode_index
 from ccgr_data.store.format.manifest import parse_manifest
 from ccgr_data.store.format.members import decode_array, encode_array
 from ccgr_data.verify import verify
@@ -34,7 +35,7 @@ FORMAT_2 = Path(__file__).parent / "format-2"
 def test_shards_and_index_are_readable_without_this_package(root):
     [index] = (root / "parsing").glob("*.parquet")
     rows = pq.read_table(index).to_pylist()
-    assert [f"{r['subject']:04d}/{r['walk']}/{r['view']}" for r in rows] == trees.KEYS
+    assert ["{subject}/{condition}/{view}".format(**r) for r in rows] == trees.KEYS
     with tarfile.open(root / "parsing/0001.tar") as tar:
         about, member = tar.getmembers()[:2]
         assert (about.name, member.name) == (
@@ -65,7 +66,11 @@ def test_a_store_of_format_2_opens_whole():
     """Never regenerate this store either."""
     assert verify(FORMAT_2).ok
     store = Store(Location(FORMAT_2))
-    assert (store.manifest.version, store.mini, store.codec("pose").name) == (2, False, "lz4")
+    assert (store.manifest.version, store.manifest.mini, store.codec("pose").name) == (
+        2,
+        False,
+        "lz4",
+    )
     shapes = store.frame_shapes("parsing", store.rows("parsing"))
     assert {shape: len(codes) for shape, codes in shapes.items()} == {(4, 6): 2, (8, 6): 1}
     ds = CCGR(FORMAT_2, modality=["parsing", "pose"], split="all")
@@ -104,8 +109,8 @@ def manifest_with(root, change):
 
 
 def test_a_newer_format_is_refused_by_name(root):
-    with pytest.raises(DataError, match=r"format version 4.*Upgrade"):
-        parse_manifest(manifest_with(root, lambda m: m.update(version=4, new=1)), "here")
+    with pytest.raises(DataError, match=r"format version 5.*Upgrade"):
+        parse_manifest(manifest_with(root, lambda m: m.update(version=5, new=1)), "here")
 
 
 @pytest.mark.parametrize(
@@ -123,7 +128,7 @@ def test_a_manifest_cannot_point_outside_its_root(root, path):
 def test_a_damaged_manifest_gives_our_own_error(data):
     damaged = data.draw(mutations((FORMAT_1 / "manifest.json").read_bytes()))
     try:
-        assert parse_manifest(damaged, "here").version in (1, 2, 3)
+        assert parse_manifest(damaged, "here").version in (1, 2, 3, 4)
     except DataError as error:
         assert str(error).startswith("here ")
 
@@ -131,23 +136,26 @@ def test_a_damaged_manifest_gives_our_own_error(data):
 @settings(max_examples=1000)
 @given(st.data())
 def test_a_damaged_index_gives_our_own_error(data):
-    contents = Store(Location(FORMAT_1)).contents("pose")
+    contents = (store := Store(Location(FORMAT_1))).contents("pose")
     damaged = data.draw(mutations((FORMAT_1 / contents.index.path).read_bytes()))
     try:
-        assert len(decode_index(damaged, contents, "here")) == 3
+        assert len(decode_rows(damaged, contents, store.keys, store.shard_numbers, "here")) == 3
     except DataError as error:
         assert str(error).startswith("The index here is damaged")
 
 
 @pytest.mark.parametrize(
-    ("column", "value"), [("frames", 10_001), ("size", 2**30 + 1), ("offset", 10**7), ("code", 0)]
+    ("column", "value"),
+    [("frames", 10_001), ("size", 2**30 + 1), ("offset", 10**7), ("subject", "0002")],
 )
 def test_an_index_that_claims_too_much_is_refused(root, column, value):
     store = Store(Location(root))
-    rows = store.rows("pose")
-    rows[column][3] = value
+    table = store.table("pose")
+    rows = table.to_pylist()
+    rows[3][column] = value
+    index = encode_index(pa.Table.from_pylist(rows, table.schema))
     with pytest.raises(DataError, match="damaged"):
-        decode_index(encode_index(rows), store.contents("pose"), "here")
+        decode_rows(index, store.contents("pose"), store.keys, store.shard_numbers, "here")
 
 
 def test_a_member_that_claims_too_much_is_refused_before_it_is_decoded():
@@ -180,6 +188,6 @@ def test_damaged_frame_shapes_give_our_own_error(data):
     [index] = (FORMAT_2 / "parsing").glob("*.parquet")
     try:
         shapes = decode_frame_shapes(data.draw(mutations(index.read_bytes())), 3, "here")
-        assert len(shapes.to_list()) == 3
+        assert shapes is None or len(shapes.numbers) == 3
     except DataError as error:
         assert str(error).startswith("The index here is damaged")

@@ -7,13 +7,13 @@ from statistics import mean
 
 import pytest
 import torch
+from ccgr_data.store.partition import Partition
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ccgr_data import CCGR, DataError, UsageError
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
-from ccgr_data.store.partition import Partition
 from ccgr_data.training import Settings, embed, load_model, read_log, train
 from ccgr_data.training.models import MODELS
 from ccgr_data.training.run.checkpoint import load_checkpoint

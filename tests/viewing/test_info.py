@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from ccgr_data import catalog
-from ccgr_data.catalog.selection import Selection
+from ccgr_data.catalog.selection import GridSelection
 from ccgr_data.roots import open_store
 from ccgr_data.viewing.people import draw_people
 from ccgr_data.viewing.summary import summarize
@@ -118,7 +118,7 @@ def test_subjects_by_age_and_gender_are_saved(ccgr, root, tmp_path, name, start)
 
 
 def test_the_bars_count_subjects(root):
-    [axes] = draw_people(summarize(open_store(root), Selection())).axes
+    [axes] = draw_people(summarize(open_store(root), GridSelection({}))).axes
     ages = [label.get_text() for label in axes.get_xticklabels()]
     assert ages == ["<19", "19-30", "31-45", "46-60", ">60", "unknown"]
     assert {bars.get_label(): list(bars.datavalues) for bars in axes.containers} == {

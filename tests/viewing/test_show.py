@@ -3,7 +3,7 @@ import pytest
 from PIL import Image, ImageColor, ImageSequence
 
 from ccgr_data import catalog
-from ccgr_data.catalog.selection import Selection
+from ccgr_data.catalog.selection import GridSelection
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.modalities.parsing import CLASS_COLOURS
 from ccgr_data.roots import open_store
@@ -61,7 +61,7 @@ def test_it_says_how_many_it_left_out(show):
 
 
 def test_a_sample_of_a_regular_grid_is_varied_and_repeatable():
-    store, selection = open_store("demo://"), Selection(covariates="NM1")
+    store, selection = open_store("demo://"), GridSelection({"covariates": "NM1"})
     first, second = (draw_sheet(store, selection, limit=18) for _ in range(2))
     assert first == second
     assert len({key.split("/")[2] for key in first.shown}) > 8
@@ -69,7 +69,7 @@ def test_a_sample_of_a_regular_grid_is_varied_and_repeatable():
 
 def test_only_synthetic_pictures_carry_the_warning(uneven):
     for root in (uneven, "demo://"):
-        [page] = draw_sheet(open_store(root), Selection(), limit=1).pages
+        [page] = draw_sheet(open_store(root), GridSelection({}), limit=1).pages
         red, _, blue = np.asarray(page, int).T
         assert (red - blue > 100).any() == (root == "demo://")
 

@@ -3,17 +3,17 @@
 import hashlib
 import secrets
 import zlib
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.errors import DataError
 from ccgr_data.ingest.write import names
-from ccgr_data.ingest.write.receipts import IndexedShard
+from ccgr_data.keys import KeySpace
 from ccgr_data.store import Location, NoStoreError, Store
-from ccgr_data.store.format.index import encode_index, rows_of
+from ccgr_data.store.format.index import codes_of, encode_index
 from ccgr_data.store.format.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -91,7 +91,7 @@ def unstage(location: Location, manifest: Manifest) -> Manifest:
     """Give the manifest's staged shards their plain names, now that those are free."""
     plain = {}
     for modality, shard in _staged(manifest):
-        path = names.plain_shard_path(modality, shard.subject)
+        path = names.plain_shard_path(modality, shard.number)
         # If the staged file has gone, `repair` sees what the plain one holds.
         if location.size(shard.path) is not None:
             if not location.folder:
@@ -101,29 +101,16 @@ def unstage(location: Location, manifest: Manifest) -> Manifest:
     return publish(location, manifest, _with_paths(manifest, plain)) if plain else manifest
 
 
-def stored_shards(store: Store, modality: str) -> dict[int, IndexedShard]:
-    """A modality's index, split by subject."""
-    rows, recorded = store.rows(modality), store.recorded_frame_shapes(modality)
-    shapes = iter(recorded.to_list() if recorded else ())
-    return {
-        subject: IndexedShard(shard, rows_of(rows, subject), list(islice(shapes, shard.sequences)))
-        for subject, shard in store.shards[modality].items()
-    }
-
-
 def write_index(
-    location: Location, modality: str, shards: Mapping[int, IndexedShard], old: Index | None
-) -> tuple[Index, tuple[Shard, ...]]:
-    """Returns the manifest's entries for the index and for the shards."""
-    in_order = [shards[subject] for subject in sorted(shards)]
-    rows = np.concatenate([indexed.rows for indexed in in_order])
-    shapes = [shape for indexed in in_order for shape in indexed.frame_shapes]
-    data = encode_index(rows, shapes if len(shapes) == len(rows) else None)
+    location: Location, keys: KeySpace, modality: str, tables: Sequence[pa.Table], old: Index | None
+) -> Index:
+    """Join parts of an index, and write it."""
+    table = pa.concat_tables(tables).unify_dictionaries().combine_chunks()
+    data = encode_index(table.take(np.argsort(codes_of(table, keys), kind="stable")))
     sha256 = hashlib.sha256(data).hexdigest()
     path = names.new_index_path(location, modality, sha256, old)
     location.write(path, data)
-    index = Index(path=path, size=len(data), sha256=sha256, checksum=zlib.crc32(data))
-    return index, tuple(indexed.shard for indexed in in_order)
+    return Index(path=path, size=len(data), sha256=sha256, checksum=zlib.crc32(data))
 
 
 def remove_all(location: Location, paths: Iterable[str]) -> None:
@@ -139,7 +126,7 @@ def _rename_first_shards(location: Location, old: Manifest | None, new: Manifest
     """A shard that replaces none can take its plain name at once, which saves copying it."""
     taken, plain = _paths(old), {}
     for modality, shard in _staged(new):
-        path = names.plain_shard_path(modality, shard.subject)
+        path = names.plain_shard_path(modality, shard.number)
         if taken.isdisjoint((path, shard.path)):
             location.move(shard.path, path)
             plain[shard.path] = path

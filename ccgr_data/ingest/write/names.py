@@ -1,6 +1,6 @@
 """The names of a store's files, chosen so that a late write or delete cannot harm the store.
 
-Each subject's shard, and each modality's index, has a slot in the manifest. A new file for a slot
+Each shard, and each modality's index, has a slot in the manifest. A new file for a slot
 is named `<slot>-<base>-<random>`, where `base` identifies the file that it would replace.
 
 - The random part means that no name is written twice, so a late upload overwrites nothing.
@@ -25,13 +25,13 @@ STAGED = ".staged"
 
 #: The shards and indexes of every format.
 DATA_FILE = re.compile(
-    r"(?P<modality>[a-z][0-9a-z_]*)/(?P<slot>\d{4}|index)"
+    r"(?P<modality>[a-z][0-9a-z_]*)/(?P<slot>\d{4,7}|index)"
     r"(?:-(?P<base>[0-9a-f]{8})-[0-9a-f]{8}|-[0-9a-f]{16})?\.(?:tar|staged|parquet)"
 )
 
 
-def new_shard_path(location: Location, modality: str, subject: int, old: File | None) -> str:
-    return _new_name(modality, f"{subject:04d}", old) + (STAGED if location.folder else ".tar")
+def new_shard_path(location: Location, modality: str, number: int, old: File | None) -> str:
+    return _new_name(modality, f"{number:04d}", old) + (STAGED if location.folder else ".tar")
 
 
 def new_index_path(location: Location, modality: str, sha256: str, old: File | None) -> str:
@@ -40,8 +40,8 @@ def new_index_path(location: Location, modality: str, sha256: str, old: File | N
     return f"{_new_name(modality, 'index', old)}.parquet"
 
 
-def plain_shard_path(modality: str, subject: int) -> str:
-    return f"{modality}/{subject:04d}.tar"
+def plain_shard_path(modality: str, number: int) -> str:
+    return f"{modality}/{number:04d}.tar"
 
 
 def may_replace(path: str, old: File | None) -> bool:
@@ -51,7 +51,7 @@ def may_replace(path: str, old: File | None) -> bool:
 
 
 def slots(contents: Contents) -> dict[str, File]:
-    return {"index": contents.index} | {f"{shard.subject:04d}": shard for shard in contents.shards}
+    return {"index": contents.index} | {f"{shard.number:04d}": shard for shard in contents.shards}
 
 
 def is_obsolete(path: str, current: dict[str, File]) -> bool:

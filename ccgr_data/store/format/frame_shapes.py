@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ccgr_data.catalog.keys import Codes
+from ccgr_data.keys import Codes
 from ccgr_data.modalities import Modality
 from ccgr_data.modalities.base import Shape
 from ccgr_data.store.format.codecs import Codec, Member
@@ -29,9 +29,6 @@ class FrameShapes(NamedTuple):
 
     def take(self, positions: slice | NDArray[np.intp]) -> "FrameShapes":
         return FrameShapes(self.distinct, self.numbers[positions])
-
-    def to_list(self) -> list[Shape]:
-        return [self.distinct[number] for number in self.numbers.tolist()]
 
     def group(self, codes: Codes) -> dict[Shape, Codes]:
         """The rows' codes by their shape, the commonest shape first."""

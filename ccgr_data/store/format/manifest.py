@@ -1,10 +1,10 @@
 """manifest.json: what a store holds. It is written last, so it names only whole files."""
 
 import json
+import operator
 from typing import Annotated, Final, Literal
 
 from pydantic import (
-    AfterValidator,
     Field,
     JsonValue,
     ValidationError,
@@ -13,21 +13,22 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from ccgr_data.catalog.keys import CELLS, format_key, parse_key
 from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.subjects import LAST_SUBJECT, Person
+from ccgr_data.datasets import Partition, Protocol
 from ccgr_data.errors import DataError
 from ccgr_data.modalities import MODALITIES, check_derived_name
 from ccgr_data.modalities.derived import Description
 from ccgr_data.store.format.codecs import CODECS
 from ccgr_data.store.format.limits import MAX_METADATA_BYTES
+from ccgr_data.store.format.upgrade import upgrade_manifest
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION: Final = 3
+FORMAT_VERSION: Final = 4
 
 Origin = Literal["real", "synthetic"]
 SubjectId = Annotated[int, Field(ge=1, le=LAST_SUBJECT)]
-Key = Annotated[str, AfterValidator(lambda key: format_key(parse_key(key)))]
+ShardNumber = Annotated[int, Field(ge=1, lt=10**7)]
 
 
 class File(Record):
@@ -39,10 +40,10 @@ class File(Record):
 
 
 class Shard(File):
-    """A WebDataset tar with one subject's sequences in one modality."""
+    """A WebDataset tar with the sequences of one or more subjects, in one modality."""
 
-    subject: SubjectId
-    sequences: int = Field(ge=1, le=CELLS)
+    number: ShardNumber
+    sequences: int = Field(ge=1, le=10**7)
 
 
 class Index(File):
@@ -55,17 +56,19 @@ class Index(File):
 class Contents(Record):
     """One modality's files."""
 
-    # Format 1 names no codec.
-    codec: str = Field(default="zstd", description="How its arrays are compressed.")
+    codec: str = Field(description="How its arrays are compressed.")
     derived: Description | None = Field(default=None, description="Null for a built-in modality.")
+    stretched: bool = Field(
+        default=False, description="Whether its square arrays are crops that were stretched."
+    )
     index: Index
     shards: tuple[Shard, ...] = Field(min_length=1)
 
     @model_validator(mode="after")
-    def _one_shard_a_subject(self) -> "Contents":
-        subjects = [shard.subject for shard in self.shards]
-        if subjects != sorted(set(subjects)):
-            raise ValueError("shards must be in subject order, one for each subject")
+    def _check_order(self) -> "Contents":
+        numbers = [shard.number for shard in self.shards]
+        if numbers != sorted(set(numbers)):
+            raise ValueError("shards must be in the order of their numbers, and each appear once")
         return self
 
     @property
@@ -79,21 +82,43 @@ class Gap(Record):
     source: str = Field(description="Its path inside the source.")
     cause: str
     modality: str | None = None
-    key: Key | None = None
+    key: str | None = None
+
+
+class Names(Record):
+    """Those of a dataset other than CCGR, in text order."""
+
+    subjects: tuple[str, ...] = Field(min_length=1)
+    conditions: tuple[str, ...] = Field(min_length=1)
+    views: tuple[str, ...] = Field(min_length=1)
+    shards: tuple[ShardNumber, ...] = Field(description="The number of each subject's shard.")
+
+    @model_validator(mode="after")
+    def _check_lists(self) -> "Names":
+        for names in (self.subjects, self.conditions, self.views):
+            if not all(map(operator.lt, ("", *names), names)) or "/" in "".join(names):
+                raise ValueError("names must be in text order, appear once, and have no /")
+        if len(self.shards) != len(self.subjects):
+            raise ValueError("each subject needs one shard")
+        return self
 
 
 class Manifest(Record):
     """The table of contents of a store."""
 
     format: Literal["ccgr-data"] = "ccgr-data"
-    version: Literal[1, 2, 3] = FORMAT_VERSION
+    version: Literal[1, 2, 3, 4] = FORMAT_VERSION
     origin: Origin
+    dataset: str = Field(default="ccgr", description="CCGR-Mini's is ccgr too.")
     mini: bool | None = Field(
         default=None, description="Whether it is CCGR-Mini. Null while its keys do not tell."
     )
+    joins: tuple[str, ...] = Field(default=(), description="The datasets of a joint training set.")
     modalities: dict[str, Contents] = Field(min_length=1)
+    names: Names | None = Field(default=None, description="Null for CCGR, which has its catalog.")
+    partition: Partition = Field(default=Partition(), description="Empty: the dataset's usual one.")
+    protocol: Protocol | None = Field(default=None, description="Null: the dataset's usual one.")
     people: dict[SubjectId, Person] = Field(default={}, description="The user's subject table.")
-    gallery: tuple[Key, ...] = Field(default=(), description="CCGR-Mini's gallery keys.")
     gaps: tuple[Gap, ...] = Field(default=(), description="What --skip-bad accepted.")
     #: The entries of `modalities` whose name or codec this release does not know, unchanged.
     unknown: SkipJsonSchema[dict[str, JsonValue]] = Field(default={}, exclude=True)
@@ -140,7 +165,7 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
             )
         document |= {"modalities": known, "unknown": unknown}
     try:
-        return Manifest.model_validate(document)
+        return Manifest.model_validate(upgrade_manifest(document))
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))

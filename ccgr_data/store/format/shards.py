@@ -2,19 +2,24 @@
 
 import hashlib
 import json
+import re
 import tarfile
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
-from ccgr_data.catalog import VIEWS, WALKS
-from ccgr_data.catalog.keys import format_key, unpack
+from ccgr_data.keys import KeySpace
 from ccgr_data.modalities.base import Shape
 from ccgr_data.store.format.codecs import Codec, Member
-from ccgr_data.store.format.index import ROW, Rows
+from ccgr_data.store.format.frame_shapes import format_shape
+from ccgr_data.store.format.index import index_table
 from ccgr_data.store.format.members import content_checksum, field_name
+
+# WebDataset ends a key at its first dot, and skips names like __x__. Windows forbids the rest.
+_UNSAFE = re.compile(r'^_|[.%\\:*?"<>|]')
 
 
 class Encoded(NamedTuple):
@@ -28,31 +33,31 @@ class Encoded(NamedTuple):
     content_checksum: int = 0
     #: Its row's value, for a sequence that is kept or copied from a store.
     state_checksum: int | None = None
+    #: For a function's result, the state checksum of each input.
+    inputs: tuple[int, ...] = ()
 
 
 class Written(NamedTuple):
-    rows: Rows
-    frame_shapes: list[Shape]
+    table: pa.Table  #: the shard's part of the index
     size: int
     sha256: str
 
 
-def sequence_json(code: int, frames: int) -> dict[str, int | str]:
+def tar_key(key: str) -> str:
+    """A key as members' names spell it, with % escapes that `urllib.parse.unquote` undoes."""
+    return _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", key)
+
+
+def sequence_json(keys: KeySpace, code: int, frames: int, inputs: Iterable[int] = ()) -> bytes:
     """The contents of a sequence's .json member."""
-    subject, walk, view = unpack(code)
-    return {
-        "subject": subject,
-        "covariate": WALKS[walk].covariate,
-        "walk": WALKS[walk].name,
-        "view": VIEWS[view].name,
-        "frames": frames,
-    }
+    fields = {**keys.describe(code), "frames": frames}
+    return json.dumps(fields | ({"inputs": list(inputs)} if inputs else {})).encode()
 
 
 def write_shard(
-    file: BinaryIO, modality: str, codec: Codec, sequences: Iterable[Encoded]
+    file: BinaryIO, keys: KeySpace, modality: str, codec: Codec, sequences: Iterable[Encoded]
 ) -> Written:
-    """Stream sequences, given in code order, into a tar. Returns their index rows."""
+    """Stream sequences, given in code order, into a tar."""
     digest = hashlib.sha256()
     position = 0
 
@@ -63,24 +68,26 @@ def write_shard(
             digest.update(data)
             position += len(data)
 
-    rows, shapes = [], []
-    for code, frames, shape, member, content, state in sequences:
-        key, about = format_key(code), json.dumps(sequence_json(code, frames)).encode()
+    codes, rows = [], []
+    for code, frames, shape, member, content, state, inputs in sequences:
+        key, about = tar_key(keys.format(code)), sequence_json(keys, code, frames, inputs)
         lead = _header(f"{key}.json", about) + about + _padding(about)
         lead += _header(f"{key}.{field_name(modality, member, codec)}", member)
         content = content or content_checksum(member, codec)
-        checksums = crc32(member), content, content if state is None else state
-        rows.append((code, position + len(lead), len(member), frames, *checksums))
-        shapes.append(shape)
+        checksums = crc32(member), content, None if state == content else state
+        place = position + len(lead), len(member)
+        codes.append(code)
+        rows.append((*place, frames, *checksums, format_shape(shape), inputs or None))
         write(lead, member, _padding(member))
     write(bytes(2 * tarfile.BLOCKSIZE))
-    return Written(np.array(rows, ROW), shapes, position, digest.hexdigest())
+    table = index_table(keys, np.array(codes, keys.dtype), rows)
+    return Written(table, position, digest.hexdigest())
 
 
 def _header(name: str, data: Member) -> bytes:
     header = tarfile.TarInfo(name)  # no time and no owner
     header.size = len(data)
-    return header.tobuf(tarfile.USTAR_FORMAT)
+    return header.tobuf(tarfile.PAX_FORMAT)  # which is plain ustar for a short ASCII name
 
 
 def _padding(data: Member) -> bytes:

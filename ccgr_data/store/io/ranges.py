@@ -24,7 +24,7 @@ class Span(NamedTuple):
     offset: int
     size: int
     checksum: int
-    code: int | None = None
+    code: int | None = None  #: of the sequence, to name it in an error
 
 
 @dataclass(slots=True)

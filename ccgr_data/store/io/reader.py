@@ -11,7 +11,6 @@ from zlib_ng.zlib_ng import crc32, crc32_combine  # as zlib's, but ten times as 
 
 from ccgr_data._runtime.processes import PerProcess
 from ccgr_data._runtime.threads import stop_if_abandoned, waiting
-from ccgr_data.catalog.keys import format_key
 from ccgr_data.errors import DataError, LostError
 from ccgr_data.store.format.manifest import File
 from ccgr_data.store.format.packed import Packed
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from ccgr_data.store.io.remote import Remote
 
 _TRIES_FOR_A_CHECKSUM = 3
-# Whoever claimed a range may have been suspended, so waiting for it has an end.
+# Timeout for another process's download.
 _LONGEST_WAIT = 10.0
 
 
@@ -34,6 +33,8 @@ class Reader:
     def __init__(self, location: Location, cache: Cache | None = None) -> None:
         self.location = location
         self.cache = None if location.folder else cache
+        #: Gives the key of a span's code.
+        self.key_of: Callable[[int], str] = str
         self._remote = PerProcess(partial(_connect, location))
 
     def read_small(self, name: str, limit: int) -> bytes | None:
@@ -139,7 +140,7 @@ class Reader:
         return LostError("its checksum does not match")
 
     def _error(self, span: Span, cause: DataError) -> DataError:
-        what = "" if span.code is None else f"{format_key(span.code)} from "
+        what = "" if span.code is None else f"{self.key_of(span.code)} from "
         return type(cause)(
             f"Cannot read {what}{self.location}/{span.file.path}: {cause}. "
             "`ccgr verify` lists all that is wrong with a store."
