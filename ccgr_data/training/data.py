@@ -9,13 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ccgr_data import CCGR, Frames
+from ccgr_data import Frames, GaitDataset
 from ccgr_data._runtime.filters import FILTERS
-from ccgr_data.catalog.keys import pack
-from ccgr_data.datasets import DATASETS
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.evaluation.run.record import Run
-from ccgr_data.loading import EndlessBatches, Sampler
+from ccgr_data.loading import EndlessBatches, Sampler, open_dataset
 from ccgr_data.roots import Root
 from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.settings import Settings
@@ -23,27 +21,8 @@ from ccgr_data.training.settings import Settings
 Shapes = dict[str, tuple[int, ...]]
 
 
-class _Named(CCGR):
-    @property
-    def dataset(self) -> Any:
-        return DATASETS["ccgr-mini" if self.mini else "ccgr"]
-
-    @property
-    def qualified_subjects(self) -> tuple[str, ...]:
-        return tuple(f"ccgr:{subject:04d}" for subject in self.subjects)
-
-    @property
-    def ids(self) -> NDArray[np.int64]:
-        columns = (self.table[name].to_numpy() for name in ("subject", "walk_id", "view_id"))
-        return pack(*columns).astype(np.int64)
-
-    @property
-    def from_old_store(self) -> NDArray[np.bool_]:
-        return np.ones(len(self.table), bool)
-
-
-def training_data(recipe: Recipe, root: Root, **arguments: Any) -> CCGR:
-    """The dataset that cuts the recipe's clips. `arguments` go to `CCGR`."""
+def training_data(recipe: Recipe, root: Root, **arguments: Any) -> GaitDataset:
+    """The dataset that cuts the recipe's clips. `arguments` go to the dataset."""
     if recipe.depends_on_store:
         recipe = recipe.for_dataset(_open(recipe, root, **arguments).dataset)
     fewest, most = recipe.frames
@@ -55,29 +34,29 @@ def training_data(recipe: Recipe, root: Root, **arguments: Any) -> CCGR:
 
 def some_training_data(
     recipe: Recipe, root: Root, settings: Settings, keys: list[str] | None
-) -> CCGR:
+) -> GaitDataset:
     """These sequences, or all that the store has, whatever filters `settings.loader` holds."""
     arguments = {name: value for name, value in settings.loader.items() if name not in FILTERS}
     return training_data(recipe, root, **arguments, split="all", keys=keys)
 
 
-def keys_of(ds: CCGR, ids: NDArray[np.int64]) -> list[str]:
+def keys_of(ds: GaitDataset, ids: NDArray[np.int64]) -> list[str]:
     return ds.table["key"].filter(np.isin(ds.ids, ids)).to_pylist()
 
 
-def whole_sequences(recipe: Recipe, root: Root, settings: Settings, **filters: Any) -> CCGR:
+def whole_sequences(recipe: Recipe, root: Root, settings: Settings, **filters: Any) -> GaitDataset:
     """A selection as it is tested. Nothing that is meant for training applies to it."""
     return _open(recipe, root, transform=settings.test_transform, **settings.access, **filters)
 
 
-def _open(recipe: Recipe, root: Root, **arguments: Any) -> CCGR:
+def _open(recipe: Recipe, root: Root, **arguments: Any) -> GaitDataset:
     rgb: dict[str, Any] = {"rgb_size": recipe.rgb_size, "rgb_fit": recipe.rgb_fit}
-    return _Named(root, modality=recipe.modalities, **rgb, **arguments)
+    return open_dataset(root, modality=recipe.modalities, **rgb, **arguments)
 
 
 def training_batches(
     recipe: Recipe,
-    ds: CCGR,
+    ds: GaitDataset,
     device: torch.device,
     threads: int | None,
     sampler: Sampler | None = None,
@@ -90,7 +69,7 @@ def training_batches(
     return ds.sampled_batches(sampler or partial(_uniform, math.prod(recipe.batch)), **options)
 
 
-def _uniform(size: int, ds: CCGR, step: int, rng: np.random.Generator) -> NDArray[Any]:
+def _uniform(size: int, ds: GaitDataset, step: int, rng: np.random.Generator) -> NDArray[Any]:
     if size > len(ds.table):
         raise UsageError(f"A batch needs {size} sequences, but the selection has {len(ds.table)}.")
     return rng.choice(len(ds.table), size, replace=False)
@@ -98,7 +77,7 @@ def _uniform(size: int, ds: CCGR, step: int, rng: np.random.Generator) -> NDArra
 
 def held_out_data(
     recipe: Recipe, run: Run | None, root: Root, filters: Mapping[str, Any], settings: Settings
-) -> CCGR:
+) -> GaitDataset:
     """By default, the whole test split.
 
     The filters of training do not apply, so runs on different data are scored alike. The
@@ -124,7 +103,7 @@ def held_out_data(
     return ds
 
 
-def frame_shapes(ds: CCGR, *, transformed: bool, what: str) -> Shapes:
+def frame_shapes(ds: GaitDataset, *, transformed: bool, what: str) -> Shapes:
     """The shape in which a model sees each modality's frames. Refuses data that has several."""
     for name, shapes in () if transformed else ds.frame_shapes().items():
         if len(shapes) > 1:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ccgr_data import CCGR
+from ccgr_data import GaitDataset
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import current_rank
@@ -69,9 +69,9 @@ def train(
 
         train(Recipe.paper(Mine), "runs/no-coats", filters={"excluding": "CL"})
 
-    `filters` are those of `CCGR`, and choose the training data. `validate` holds that many of its
-    subjects out, to choose the best checkpoint. `init` is a checkpoint to take the first weights
-    from. Returns the scores, or None if there are none; the reason is then on stderr.
+    `filters` choose the training data. `validate` holds that many of its subjects out, to choose
+    the best checkpoint. `init` is a checkpoint to take the first weights from. Returns the scores,
+    or None if there are none; the reason is then on stderr.
     """
     if not isinstance(recipe, Recipe):
         raise UsageError(f"train takes a recipe, such as Recipe.paper(model); got {recipe!r:.80}.")
@@ -96,7 +96,7 @@ def train(
         return score_run_folder(folder, job.recipe.network(), test_set, device, settings)
 
 
-def _test_set(job: Job, root: Root) -> CCGR | None:
+def _test_set(job: Job, root: Root) -> GaitDataset | None:
     """Chosen before training, so that a run that cannot be scored says so at once."""
     try:
         ds = held_out_data(job.recipe, job.run, root, {}, job.settings)
@@ -164,7 +164,7 @@ def _fit(job: Job, device: torch.device, callbacks: Sequence[Callback], *, recom
         request.stop()
 
 
-def _rehearse(job: Job, device: torch.device, test_set: CCGR | None) -> bool:
+def _rehearse(job: Job, device: torch.device, test_set: GaitDataset | None) -> bool:
     """On a model that is then thrown away: step, save, resume, reload, embed and score.
 
     Returns whether activations must be recomputed for a step to fit in memory.

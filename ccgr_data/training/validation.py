@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ccgr_data import CCGR
+from ccgr_data import GaitDataset
 from ccgr_data._runtime.hashing import mix
 from ccgr_data._runtime.ranks import gather
 from ccgr_data.errors import UsageError
@@ -24,7 +24,7 @@ _TIMES_A_RUN, _FEWEST_STEPS_BETWEEN = 20, 100
 _SALT = 4  # the presets' draws use 1 to 3
 
 
-def choose_subjects(ds: CCGR, count: int, seen: Subjects) -> Subjects:
+def choose_subjects(ds: GaitDataset, count: int, seen: Subjects) -> Subjects:
     """The same for every seed and model. None is of the test split, or was `seen` before."""
     if count == 0:
         return ()
@@ -43,7 +43,7 @@ def choose_subjects(ds: CCGR, count: int, seen: Subjects) -> Subjects:
     return tuple(sorted(sorted(free, key=lambda name: mix(_SALT, free[name])[0])[:count]))
 
 
-def choose_ids(ds: CCGR, is_held_out: NDArray[np.bool_]) -> NDArray[np.int64]:
+def choose_ids(ds: GaitDataset, is_held_out: NDArray[np.bool_]) -> NDArray[np.int64]:
     """Some of each held-out subject's sequences, and about 2,000 in all."""
     ids, labels = ds.ids[is_held_out], ds.table["label"].to_numpy()[is_held_out]
     if not (subjects := len(np.unique(labels))):
@@ -70,7 +70,7 @@ def is_due(run: Run, step: int) -> bool:
 
 
 def validate(
-    model: nn.Module, ds: CCGR, device: torch.device, precision: str, threads: int | None
+    model: nn.Module, ds: GaitDataset, device: torch.device, precision: str, threads: int | None
 ) -> dict[str, float]:
     """Retrieval as on Mini, on any dataset: two of each subject's sequences are the gallery."""
     began, labels = perf_counter(), ds.table["label"].to_numpy()

@@ -84,7 +84,7 @@ def test_a_run_is_compared_with_a_new_seed(ccgr, release):
 
 
 @with_a_users_model
-@pytest.mark.parametrize("gained", [[], ["0006/BG/L1-000"]])
+@pytest.mark.parametrize("gained", [[], ["0001/CL/L1-000", "0004/NM2/L1-090", "0006/BG/L1-000"]])
 def test_a_killed_run_resumes_on_its_own_sequences(ccgr, release, gained):
     rewind("mine")
     if gained:

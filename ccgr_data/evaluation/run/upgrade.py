@@ -21,7 +21,7 @@ from ccgr_data.evaluation.run.record import FORMAT, Run, SequenceIds
 from ccgr_data.evaluation.run.secrets import public_arguments
 
 if TYPE_CHECKING:
-    from ccgr_data.loading import CCGR as Dataset
+    from ccgr_data.loading import GaitDataset
 
 _DATASETS = {None: None, False: CCGR, True: "ccgr-mini"}
 #: The fields that a recipe has gained, with the values that mean what was done before.
@@ -84,8 +84,8 @@ def _source_hash(*, in_script: bool, **code: Any) -> dict[str, Any]:
 def find_sequences(
     run: Run,
     contents: Mapping[str, Any],
-    store: "Dataset",
-    select: Callable[[NDArray[Any]], "Dataset"],
+    store: "GaitDataset",
+    select: Callable[[NDArray[Any]], "GaitDataset"],
 ) -> NDArray[Any] | None:
     """The ids of the sequences that a checkpoint of format 1 or 2 trained on, if they are there.
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ccgr_data import CCGR
+from ccgr_data import GaitDataset
 from ccgr_data._runtime.devices import compute_device
 from ccgr_data._runtime.ranks import gather
 from ccgr_data._runtime.user_source import Source, source_of
@@ -46,7 +46,7 @@ class UserCode:
     root: Root
     settings: Settings
     sampler: Sampler | None
-    training_set: CCGR
+    training_set: GaitDataset
 
     def recorded_in(self, run: Run) -> Run:
         """The run with this code's hashes and fingerprint."""

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ccgr_data import CCGR, collate
+from ccgr_data import GaitDataset, collate
 from ccgr_data.evaluation.provenance import Fingerprint, Measurement, differences
 from ccgr_data.evaluation.run.record import ArraySpec, Run, SampleSpec
 from ccgr_data.loading import Sample, Sampler
@@ -57,7 +57,7 @@ def changed_results(recorded: Fingerprint, probe: Probe) -> list[str]:
     return differences(recorded, measure(probe, _TRIES))
 
 
-def of_training(recipe: Recipe, run: Run, ds: CCGR, samples: list[Sample]) -> Fingerprint:
+def of_training(recipe: Recipe, run: Run, ds: GaitDataset, samples: list[Sample]) -> Fingerprint:
     """A new model's embedding, its loss on these 2 x 2 samples, and its optimizer."""
     recipe = recipe.model_copy(update={"seed": 0, "batch": (2, 2)})
 
@@ -102,7 +102,7 @@ def of_test_transform(transform: Transform, run: Run) -> Fingerprint:
     return {}
 
 
-def of_sampler(sampler: Sampler, ds: CCGR) -> Fingerprint:
+def of_sampler(sampler: Sampler, ds: GaitDataset) -> Fingerprint:
     draws = (sampler(ds, step, np.random.default_rng(step)) for step in range(DRAWS))
     return of_samples("sampler", ({"rows": np.asarray(rows)} for rows in draws))
 

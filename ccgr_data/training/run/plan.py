@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ccgr_data import CCGR
+from ccgr_data import GaitDataset
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.user_code import digest_of
 from ccgr_data.errors import UsageError
@@ -44,8 +44,8 @@ class Job(NamedTuple):
     folder: Path
     settings: Settings
     sampler: Sampler | None
-    training_set: CCGR
-    validation_set: CCGR | None
+    training_set: GaitDataset
+    validation_set: GaitDataset | None
     latest: Checkpoint | None  #: to resume from
     init: Checkpoint | None  #: or else to take the first weights from
 
@@ -120,9 +120,9 @@ def _with_data(
     recipe: Recipe,
     root: Root,
     settings: Settings,
-    selection: CCGR,
+    selection: GaitDataset,
     latest: Checkpoint | None,
-) -> tuple[Run, CCGR, CCGR | None]:
+) -> tuple[Run, GaitDataset, GaitDataset | None]:
     """The run with a record of its data, its training set and its validation set."""
     is_held_out = np.isin(selection.qualified_subjects, run.validation_subjects)
     is_held_out = is_held_out[selection.table["label"].to_numpy()]
@@ -164,7 +164,7 @@ def _with_data(
 
 def _recorded_ids(
     latest: Checkpoint,
-    selection: CCGR,
+    selection: GaitDataset,
     validated: Ids,
     recipe: Recipe,
     root: Root,
@@ -176,7 +176,7 @@ def _recorded_ids(
         held_out = earlier.validation_data
         return earlier.data.ids(), held_out.ids() if held_out else validated
 
-    def select(ids: Ids) -> CCGR:
+    def select(ids: Ids) -> GaitDataset:
         return some_training_data(recipe, root, settings, keys_of(selection, ids))
 
     if (trained := upgrade.find_sequences(earlier, latest.state, selection, select)) is None:
@@ -191,7 +191,7 @@ def _other_data(latest: Checkpoint, change: str, root: str) -> UsageError:
     )
 
 
-def _sequence_ids(ds: CCGR) -> SequenceIds:
+def _sequence_ids(ds: GaitDataset) -> SequenceIds:
     return SequenceIds.of(ds.ids, on_first_rank(ds.contents_digest))
 
 
