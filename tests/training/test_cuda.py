@@ -49,7 +49,7 @@ def test_float32_embeds_as_the_cpu_does_and_float16_to_within_its_tolerance(
     model, ds = build_model(recipe, 2), CCGR(walkers, modality=recipe.modality, subjects=[1])
     cpu = embedded(model, ds, tmp_path, device="cpu")
     exact, half = (embedded(model, ds, tmp_path, precision=p) for p in ("float32", "float16"))
-    assert largest_error(exact, cpu) < 2e-5  # with TF32 it is ten times that
+    assert largest_error(exact, cpu) < 2e-5  # with TF32 it is twenty times that
     # CSTL picks one frame for each part, and rounding can decide a near tie between two.
     assert largest_error(half, cpu) < 2e-3 or (name == "cstl" and np.median(abs(half - cpu)) < 1e-4)
     assert next(model.parameters()).is_cpu
