@@ -82,9 +82,6 @@ def process_group(backend: str = "gloo") -> Iterator[Rank]:
         del gloo
 
 
-joined = process_group
-
-
 @cache  # kept for good: rank 0 may be its server
 def _rendezvous_store() -> Any:
     from torch.distributed.rendezvous import rendezvous

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from ccgr_data import CCGR
+from ccgr_data import GaitDataset
 from ccgr_data._runtime.devices import compute_device
 from ccgr_data._runtime.ranks import ALONE, current_rank
 from ccgr_data.catalog.names import choose
@@ -56,7 +56,7 @@ class Trainer:
     def __init__(
         self,
         recipe: Recipe,
-        classes: CCGR | int,
+        classes: GaitDataset | int,
         device: torch.device | str,
         *,
         precision: str | None = None,
@@ -275,14 +275,11 @@ class Trainer:
         self.ranks.close()
 
 
-def _for_data(recipe: Recipe, data: CCGR | int) -> tuple[Recipe, int, Modalities]:
-    """The recipe for the data's store, the number of subjects, and the recipe's modalities."""
-    if isinstance(data, CCGR):
-        recipe, classes, known = (
-            recipe.for_store(mini=data.mini),
-            len(data.subjects),
-            data.modalities,
-        )
+def _for_data(recipe: Recipe, data: GaitDataset | int) -> tuple[Recipe, int, Modalities]:
+    """The recipe for the dataset, the number of subjects, and the recipe's modalities."""
+    if isinstance(data, GaitDataset):
+        recipe = recipe.for_dataset(data.dataset)
+        classes, known = len(data.subjects), data.modalities
     elif recipe.depends_on_store:
         raise UsageError(
             "This recipe depends on the dataset, and a number of subjects does not name one. Call "

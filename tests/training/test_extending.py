@@ -271,7 +271,13 @@ def test_derived_modalities_train(walkers, tmp_path):
             return self.stem(clips.float())
 
     root = shutil.copytree(walkers, tmp_path / "store")
-    derive(root, "negative", lambda sample: 255 - sample["silhouette"], inputs="silhouette")
+    derive(
+        root,
+        "negative",
+        lambda sample: 255 - sample["silhouette"],
+        inputs="silhouette",
+        picture=True,
+    )
     derive(root, "rows", lambda sample: sample["silhouette"][..., 0].half() / 255, inputs="sil")
     recipes = [tiny(modality="negative", steps=1), zoo.recipe_for(OnFeatures, modality="rows")]
     for recipe in recipes:

@@ -3,11 +3,14 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from ccgr_data import CCGR, UsageError
+from ccgr_data import CCGR, GaitDataset, UsageError
 from ccgr_data._runtime.devices import without_tf32
+from ccgr_data.ingest import ingest
+from ccgr_data.training import Recipe
 from ccgr_data.training.parallel import SyncBatchNorm, synchronise_batch_norms
 from ccgr_data.training.trainer import Trainer
 from ccgr_data.training.weights import build_model
+from tests import trees
 from tests.training import zoo
 from tests.training.helpers import make_store, random_batch, tiny
 
@@ -70,6 +73,16 @@ def test_the_dataset_decides_between_minis_recipe_and_the_full_sets(tmp_path):
     assert Trainer(tiny(mini=None), ds, CPU).recipe.steps == 80_000
     with pytest.raises(UsageError, match=r"depends on the dataset.* Trainer\(recipe, ds"):
         Trainer(tiny(mini=None), 2, CPU)
+
+
+def test_another_dataset_brings_its_recipe_and_its_subjects(tmp_path):
+    trees.write_named_tree(tmp_path / "tree", ["001", "002", "003"], ["nm-01", "bg-01"], ["090"])
+    ingest([tmp_path / "tree"], tmp_path / "store", dataset="casia-b")
+    ds = GaitDataset(tmp_path / "store", frames=3)
+    trainer = Trainer(tiny(mini=None), ds, CPU)
+    assert trainer.recipe.steps == Recipe.paper(dataset="casia-b").steps != tiny().steps
+    assert trainer.model.neck.classifier.weight.shape[2] == 3
+    assert trainer.step(next(iter(ds.identity_batches(2, 2))))["loss"].isfinite()
 
 
 def test_the_schedule_scales_the_own_rates_of_a_replaced_optimizer():
