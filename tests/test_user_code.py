@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from ccgr_data._runtime.user_code import files_to_keep, source_of
 from ccgr_data._runtime.user_imports import load
-from ccgr_data._runtime.user_source import files_to_keep, source_of
 
 
 @pytest.fixture

@@ -1,56 +1,89 @@
-"""Naming a user's code by a digest that ignores comments, docstrings and formatting.
+"""The source of a user's class or function: a hash of its syntax, and the files to keep.
 
-Code in a module counts by the whole file, with each file of the user's that the file imports. Code
-in a script or notebook counts by the definitions and values that it refers to, so that the line
-which starts a run is free to change. Installed libraries count by name alone.
+Comments, docstrings and formatting don't count. Code in a module counts by the whole file. Code in
+a script or notebook counts by its definitions, so that the line which starts a run may change.
+Installed libraries count by name alone. What the code imports or refers to is left to a check of
+its results.
 """
 
 import ast
-import dis
 import hashlib
+import inspect
 import linecache
 import sys
 import sysconfig
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
-from enum import Enum
 from functools import lru_cache, partial
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, resolve_name
-from numbers import Number
-from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from pathlib import Path
+from traceback import walk_stack
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ccgr_data._runtime.user_imports import module_of, text_of
 
 _LIBRARIES = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
-_PLAIN = (type(None), str, bytes, Number, PurePath, Enum, range, slice, np.generic)
-_SETTINGS = (Namespace, SimpleNamespace)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
+#: A module's globals. A function keeps its own, even once another module has taken the name.
+Globals = Mapping[str, Any]
 
-class Code(NamedTuple):
+
+class Source(NamedTuple):
     name: str
-    digest: str
-    #: The digest of each file, by its path from the folder that it is imported from.
+    #: The hash of each module that defines it or a base class, by its path from `root`.
     files: dict[str, str]
-    #: The text of those files, and of any notebook cells.
-    sources: dict[str, bytes]
-    #: Whether it is defined in a script or notebook, and not in a module.
+    #: The hash of its definition and those of its base classes, as far as they have a source.
+    definitions: str
     in_script: bool
+    root: Path | None  #: the folder that the first of `files` is imported from
+
+    @property
+    def digest(self) -> str:
+        definitions = self.definitions if self.in_script else self.name
+        return digest_of((definitions, sorted(self.files.values())))
+
+    def hash_of(self, file: str) -> str | None:
+        """Of any file under `root`, if it exists."""
+        if file in self.files or not (self.root and (self.root / file).is_file()):
+            return self.files.get(file)
+        return _parse((self.root / file).read_bytes())[1]
 
 
-def describe(given: object) -> Code:
-    """Identify a class, a function, or a callable object with its attributes and weights."""
-    walk = _Walk()
-    value = walk.value(given)
-    digest = digest_of((value, sorted(walk.modules.values())))
+def source_of(given: object) -> Source:
+    """Of a class, a function, or the class of a callable object."""
+    files, nodes, roots, in_script = {}, [], [], False
+    for part in _parts(given):
+        names = _globals_of(part)
+        if file := _users_file(names):
+            files[file.name] = _parse(file.text)[1]
+            roots.append(file.root)
+            nodes += _definition(part, file.text)
+        elif names.get("__name__") in ("__main__", "__mp_main__"):
+            in_script = True
+            nodes += _definition(part, _script_of(part))
+    definitions = digest_of(_plain(nodes)) if nodes else ""
     name = getattr(given, "__name__", None) or type(given).__name__
-    return Code(name, digest, walk.modules | walk.script, walk.sources, walk.in_script)
+    return Source(name, files, definitions, in_script, next(iter(roots), None))
+
+
+def files_to_keep(network: type) -> dict[str, bytes]:
+    """The user's modules that define a class, and the classes and functions that those import.
+
+    A file that is calling this is a launcher, and one with only values is a configuration. Both
+    are left out, since that is where people write credentials.
+    """
+    launchers = {id(frame.f_globals) for frame, _ in walk_stack(inspect.currentframe())}
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    kept: dict[str, bytes] = {}
+    pending = [_globals_of(kind) for kind in network.__mro__]
+    while pending:
+        file = _users_file(names := pending.pop())
+        if not file or file.name in kept or id(names) in launchers:
+            continue
+        if not (script and Path(script).resolve() == (file.root / file.name).resolve()):
+            kept[file.name] = file.text
+            pending += _imported_code(names)
+    return kept
 
 
 def digest_of(value: object) -> str:
@@ -66,176 +99,83 @@ def tensor_digest(tensor: Any) -> str:
     return digest_of((str(tensor.dtype), tuple(tensor.shape), hashlib.sha256(data).digest()))
 
 
-class _Walk:
-    """Turns an object into plain values, and collects the user's files that define its parts."""
-
-    def __init__(self) -> None:
-        self.modules: dict[str, str] = {}
-        self.script: dict[str, str] = {}
-        self.sources: dict[str, bytes] = {}
-        self.in_script = False
-        self._visited: dict[int, tuple[int, object]] = {}
-
-    def value(self, given: Any) -> object:
-        if isinstance(given, _PLAIN):
-            return repr(given)
-        if isinstance(given, tuple):
-            return [self.value(item) for item in given]
-        if id(given) in self._visited:
-            return self._visited[id(given)][0]
-        self._visited[id(given)] = (len(self._visited), given)  # held, so that no id is reused
-        if isinstance(given, list):
-            return self.value(tuple(given))
-        if isinstance(given, set | frozenset):
-            return self.value(tuple(sorted(given, key=repr)))
-        if isinstance(given, Mapping):
-            return self.value(tuple(given.items()))
-        if isinstance(given, np.ndarray):
-            return self.value(given.tolist()) if given.dtype.hasobject else _array_digest(given)
-        if "torch" in sys.modules and isinstance(given, sys.modules["torch"].Tensor):
-            return (
-                "lazy" if sys.modules["torch"].nn.parameter.is_lazy(given) else tensor_digest(given)
-            )
-        if isinstance(given, ModuleType):
-            self._module(vars(given))
-            return given.__name__
-        if isinstance(given, type):
-            return self._class(given)
-        if isinstance(given, FunctionType):
-            return self._function(given)
-        return self._instance(given)
-
-    def _instance(self, given: Any) -> object:
-        if isinstance(given, partial):
-            return self.value((given.func, given.args, given.keywords))
-        if isinstance(given, MethodType):
-            return self.value((given.__func__, given.__self__))
-        if isinstance(given, staticmethod | classmethod | property):
-            return self.value(given.fget if isinstance(given, property) else given.__func__)
-        kind, attributes = type(given), getattr(given, "__dict__", {})
-        if kind.__name__ == "dtype" or isinstance(given, np.dtype):
-            return str(given)
-        # Other objects of libraries, such as loggers and generators, change from run to run.
-        is_setting = is_dataclass(given) or isinstance(given, _SETTINGS)
-        if not (is_setting or callable(given) or self._module(_globals_of(kind))):
-            return kind.__qualname__
-        if "torch" in sys.modules and isinstance(given, sys.modules["torch"].nn.Module):
-            public = {name: v for name, v in attributes.items() if name[0] != "_"} | {"training": 0}
-            weights = (*given.named_parameters(recurse=False), *given.named_buffers(recurse=False))
-            return self.value((kind, public, weights, tuple(given.named_children())))
-        return self.value((kind, getattr(given, "__name__", None), attributes))
-
-    def _class(self, given: type) -> object:
-        if self._module(_globals_of(given)) != "script":
-            return given.__qualname__
-        members = {
-            name: member
-            for name, member in vars(given).items()
-            if not name.startswith(("__", "_abc_")) or isinstance(member, FunctionType)
-        }
-        return given.__qualname__, self.value((given.__bases__, members))
-
-    def _function(self, given: FunctionType) -> object:
-        place = self._module(given.__globals__)
-        cells = [cell.cell_contents for cell in given.__closure__ or () if cell != type(cell)()]
-        if place is None:
-            return given.__qualname__, self.value(getattr(given, "__wrapped__", None))
-        bound = self.value((tuple(cells), given.__defaults__, given.__kwdefaults__))
-        code = given.__code__
-        if place == "module":  # a lambda has no name to tell it from the module's others
-            text = text_of(given.__globals__["__name__"], Path(given.__globals__["__file__"]))
-            return given.__qualname__, bound, "<" in given.__name__ and _plain(_nodes(code, text))
-        cell = "".join(linecache.getlines(code.co_filename)).encode()
-        nodes = _nodes(code, cell)
-        for node in nodes:
-            self._imports(node, None, Path(sys.path[0]))
-        if not self.script and cell not in (earlier := self.sources.get("notebook.py", b"")):
-            self.sources["notebook.py"] = earlier + cell + b"\n\n"
-        names = sorted(set(_global_names(code)) & given.__globals__.keys() - {"__name__"})
-        used = self.value(tuple(given.__globals__[name] for name in names))
-        return _plain(nodes) or _bytecode(code), bound, used
-
-    def _module(self, names: Mapping[str, Any]) -> str | None:
-        """Where code with these globals is: in a "module" of the user's, a "script", or neither."""
-        name, file = names.get("__name__", "__main__"), names.get("__file__")
-        if name in ("__main__", "__mp_main__", "builtins") and "__builtins__" in names:
-            self.in_script = True
-            if file and _is_users(path := Path(file)):
-                self.sources[path.name] = "".join(linecache.getlines(file)).encode()
-                self.script[path.name] = _parse(self.sources[path.name])[1]
-            return "script"
-        if not (file and _is_users(Path(file))):
-            return None
-        self._file(name, Path(file))
-        return "module"
-
-    def _file(self, name: str, path: Path) -> None:
-        is_package = path.name == "__init__.py"
-        root = path.parents[name.count(".") + is_package]
-        if (relative := path.relative_to(root).as_posix()) not in self.modules:
-            self.sources[relative] = text_of(name, path)
-            tree, self.modules[relative] = _parse(self.sources[relative])
-            self._import(name, root)  # the packages around it
-            self._imports(tree, name if is_package else name.rpartition(".")[0], root)
-
-    def _imports(self, tree: ast.AST, package: str | None, root: Path) -> None:
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    self._import(alias.name, root)
-            elif isinstance(node, ast.ImportFrom) and node.level <= len(_parts(package)):
-                base = resolve_name("." * node.level + (node.module or ""), package)
-                for alias in node.names:
-                    self._import(f"{base}.{alias.name}", root)
-
-    def _import(self, name: str, root: Path) -> None:
-        """Take the user's files along a dotted name, without running any."""
-        top, *rest = name.split(".")
-        spec = PathFinder.find_spec(top, [str(root)])
-        if not (spec and spec.has_location):
-            spec = (
-                getattr(sys.modules[top], "__spec__", None)
-                if top in sys.modules
-                else find_spec(top)
-            )
-        folder = next(iter(spec.submodule_search_locations or ()), None) if spec else None
-        files = {top: Path(spec.origin)} if spec and spec.origin and spec.has_location else {}
-        for depth in range(1, len(rest) + 1) if folder else ():
-            stem = Path(str(folder), *rest[:depth])
-            for path in (stem.with_suffix(".py"), stem / "__init__.py"):
-                files |= {".".join([top, *rest[:depth]]): path} if path.is_file() else {}
-        for module, path in files.items():
-            if _is_users(path):
-                self._file(module, path)
+def _imported_code(names: Globals) -> Iterator[Globals]:
+    if package := sys.modules.get(names["__name__"].rpartition(".")[0]):
+        yield vars(package)
+    for value in list(names.values()):
+        if type(value) is ModuleType and any(map(_is_definition, vars(value).values())):
+            yield vars(value)
+        elif _is_definition(value):
+            yield _globals_of(inspect.unwrap(value) if isinstance(value, FunctionType) else value)
 
 
-def _parts(package: str | None) -> list[str]:
-    return package.split(".") if package else []
+def _is_definition(value: object) -> bool:
+    return issubclass(type(value), type | FunctionType)  # lazy objects act on `isinstance`
 
 
-def _is_users(path: Path) -> bool:
-    path = path.resolve()
+def _parts(given: Any) -> list[Any]:
+    """The function, or the class and its bases."""
+    if isinstance(given, partial):
+        return _parts(given.func)
+    if isinstance(given, MethodType):
+        return _parts(given.__self__)
+    if not isinstance(given, type) and isinstance(function := inspect.unwrap(given), FunctionType):
+        return [function]
+    return list((given if isinstance(given, type) else type(given)).__mro__)
+
+
+def _globals_of(part: Any) -> Globals:
+    if isinstance(part, FunctionType):
+        return part.__globals__
+    return getattr(module_of(part), "__dict__", {})
+
+
+class _File(NamedTuple):
+    root: Path
+    name: str
+    text: bytes
+
+
+def _users_file(names: Globals) -> _File | None:
+    """None for a script, and for an installed library."""
+    module, file = names.get("__name__", ""), names.get("__file__")
+    if not isinstance(file, str) or module in ("__main__", "__mp_main__"):
+        return None
+    path = Path(file).resolve()
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     is_library = is_installed or any(map(path.is_relative_to, _LIBRARIES))
-    return path.suffix == ".py" and not is_library and path.is_file()
+    if is_library or path.suffix != ".py" or not path.is_file():
+        return None
+    depth = module.count(".") + (path.name == "__init__.py")
+    root = path.parents[min(depth, len(path.parents) - 1)]
+    return _File(root, path.relative_to(root).as_posix(), text_of(module, path))
 
 
-def _globals_of(kind: type) -> Mapping[str, Any]:
-    if kind.__module__ == "builtins":  # also what a class made by `exec` says
-        methods = (member for member in vars(kind).values() if isinstance(member, FunctionType))
-        return next((method.__globals__ for method in methods), {"__name__": ""})
-    return getattr(module_of(kind), "__dict__", {"__name__": ""})
+def _script_of(part: Any) -> bytes:
+    """The script, or the notebook's cell. Code from `python -c` has no source."""
+    members = vars(part).values() if isinstance(part, type) else [part]
+    functions = (inspect.unwrap(one) for one in members if isinstance(one, FunctionType))
+    files = [_globals_of(part).get("__file__", ""), *(f.__code__.co_filename for f in functions)]
+    return "".join(next(filter(None, map(linecache.getlines, files)), [])).encode()
 
 
-def _array_digest(array: Any) -> object:
-    return str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).digest()
+def _definition(part: Any, text: bytes) -> list[ast.AST]:
+    nodes = ast.walk(_parse(text)[0])
+    if isinstance(part, type):
+        return [n for n in nodes if isinstance(n, ast.ClassDef) and n.name == part.__name__]
+    return [
+        node
+        for node in nodes
+        if isinstance(node, _FUNCTIONS)
+        and [*getattr(node, "decorator_list", ()), node][0].lineno == part.__code__.co_firstlineno
+    ]
 
 
 @lru_cache(maxsize=256)
 def _parse(text: bytes) -> tuple[ast.Module, str]:
     try:
         tree = ast.parse(text)
-    except SyntaxError:  # a file that is imported on a path that never runs, or a cell with magics
+    except SyntaxError:  # a cell with magics
         return ast.Module([], []), digest_of(text)
     body = [node for node in tree.body if not _is_main_block(node)]
     return tree, digest_of(_plain(body))
@@ -258,27 +198,3 @@ def _plain(node: Any) -> Any:
 
 def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-def _nodes(code: CodeType, text: bytes) -> list[ast.AST]:
-    """The functions that start on the code's first line. Code from `python -c` has none."""
-    tree, _ = _parse(text)
-    return [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, _FUNCTIONS)
-        and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
-    ]
-
-
-def _bytecode(code: CodeType) -> object:
-    constants = [_bytecode(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
-    return code.co_code, code.co_names, constants
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _global_names(instruction.argval)

@@ -12,7 +12,7 @@ from torch import nn
 from ccgr_data import GaitDataset
 from ccgr_data._runtime.devices import compute_device
 from ccgr_data._runtime.ranks import gather
-from ccgr_data._runtime.user_source import Source, source_of
+from ccgr_data._runtime.user_code import Source, source_of
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.evaluation.provenance import Fingerprint, Measurement

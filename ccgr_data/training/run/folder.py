@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from ccgr_data._runtime.files import atomic_write
 from ccgr_data._runtime.ranks import current_rank
-from ccgr_data._runtime.user_source import files_to_keep
+from ccgr_data._runtime.user_code import files_to_keep
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.evaluation.report.files import CHECKPOINT, RUN_JSON
 from ccgr_data.evaluation.run.record import FORMAT, Run, TrainingJob
