@@ -62,7 +62,6 @@ def command(
     One subject's walk, such as --subjects 1 --covariates NM1, is laid out by layer and angle.
     """
     from ccgr_data._runtime.progress import stderr
-    from ccgr_data.catalog.selection import Selection
     from ccgr_data.modalities import modalities_named
     from ccgr_data.roots import open_store
     from ccgr_data.viewing import canvas
@@ -79,7 +78,7 @@ def command(
     store = open_store(source or root)
     sheet = draw_sheet(
         store,
-        Selection(**filters),
+        store.selection(**filters),
         modalities,
         animated=animated,
         limit=limit or 36,

@@ -24,11 +24,11 @@ def print_duration(
     device: torch.device,
 ) -> None:
     """`options` are those of `train`. A run that cannot train, as for lack of memory, fails now."""
-    mini = open_store(root, **settings.access).mini
+    dataset = open_store(root, **settings.access).dataset
     done = on_first_rank(lambda: {run: _last_step(run) for run in runs})
     total = 0.0
     for run, given in runs.items():
-        recipe = given.for_store(mini=mini)
+        recipe = given.for_dataset(dataset)
         if (left := recipe.steps - done[run]) > 0:
             seconds = left * _seconds_per_step(recipe, root, options, settings, device)
             print_on_rank0(f"{run.name}: {left:,} steps to go, in about {_in_words(seconds)}.")

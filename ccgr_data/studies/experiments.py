@@ -6,14 +6,16 @@ They take the keywords of `train`, resume as it does, and run under torchrun.
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ccgr_data._runtime.extras import require
 from ccgr_data._runtime.figures import save_figure
 from ccgr_data._runtime.files import AnyPath, user_path
 from ccgr_data._runtime.tables import Table
 from ccgr_data.catalog import PRESETS
+from ccgr_data.datasets.ccgr import CCGR_MINI
 from ccgr_data.errors import UsageError
+from ccgr_data.evaluation.protocols import is_ccgr
 from ccgr_data.evaluation.report.files import describe_stamp
 from ccgr_data.evaluation.report.scores import Group
 from ccgr_data.evaluation.report.tables import group_table
@@ -39,11 +41,11 @@ def table4(
     recipe: Recipe, out: AnyPath, root: Root = None, **options: Any
 ) -> dict[str, CCGRReport]:
     """One run on each of the presets A, B1, B2, B3 and C: Table 4 and Figure 8."""
-    folder, settings = user_path(out), _checked(options)
+    folder, settings = user_path(out), _checked(root, options)
     filters = options.pop("filters", None) or {}
     if "preset" in filters:
         raise UsageError("This study sets the preset of each run. Leave --preset out.")
-    if open_store(root, **settings.access).mini:
+    if open_store(root, **settings.access).dataset.name == CCGR_MINI.name:
         raise UsageError("Table 4's groups are parts of the full set, and this store is CCGR-Mini.")
     with working_on(settings.device):
         reports = {
@@ -64,7 +66,7 @@ def table4(
 
 def figure9(recipe: Recipe, out: AnyPath, root: Root = None, **options: Any) -> dict[int, Group]:
     """One run, and its accuracy as the probes' covariates grow from 1 to 53: Figure 9."""
-    folder, settings = user_path(out), _checked(options)
+    folder, settings = user_path(out), _checked(root, options)
     with working_on(settings.device):
         report = _scored(recipe, folder / "run", root, options)
         curve = report.covariate_curve()
@@ -84,7 +86,7 @@ def baselines(
     recipes: Iterable[Recipe], out: AnyPath, root: Root = None, **options: Any
 ) -> dict[str, CCGRReport]:
     """One run of each recipe, side by side: Tables 2 and 3. It first estimates their time."""
-    folder, settings = user_path(out), _checked(options)
+    folder, settings = user_path(out), _checked(root, options)
     runs = _run_folders(folder, recipes)
     if not runs:
         raise UsageError("There is nothing to train: no model takes any of these modalities.")
@@ -124,12 +126,17 @@ def baseline_recipes(
     return recipes
 
 
-def _checked(options: Mapping[str, Any]) -> Settings:
+def _checked(root: Root, options: Mapping[str, Any]) -> Settings:
     """Check now what would otherwise fail after days of training."""
     require("matplotlib", "plot")
     settings = options.get("settings") or Settings()
     if not settings.score:
         raise UsageError("A study is made of scores. Leave --no-score out.")
+    if not is_ccgr((dataset := open_store(root, **settings.access).dataset).name):
+        raise UsageError(
+            f"The studies are those of CCGR's paper, and this store is {dataset.title}. "
+            "Train each model with ccgr train, and then run ccgr compare."
+        )
     return settings
 
 
@@ -138,7 +145,7 @@ def _scored(recipe: Recipe, run: Path, root: Root, options: Mapping[str, Any]) -
         raise UsageError(
             f"The study needs the scores of {run}. The reason why it has none is above."
         )
-    return report
+    return cast(CCGRReport, report)
 
 
 def _compared(runs: Mapping[Path, Recipe]) -> list[Table]:

@@ -6,7 +6,6 @@ from itertools import product
 import numpy as np
 from PIL import Image
 
-from ccgr_data.catalog.keys import parse_key
 from ccgr_data.errors import UsageError
 from ccgr_data.store import Store
 from ccgr_data.viewing.canvas import GAP, LINE, check_size, new_page, text_width, write
@@ -48,7 +47,7 @@ def draw_failures(
     pages = [blank.copy() for _ in range(page_count)]
     for (below, modality), (line, column) in product(enumerate(modalities), corners):
         rows, key = store.rows(modality), failures[line][column]
-        row = rows[np.flatnonzero(rows["code"] == parse_key(key))]
+        row = rows[np.flatnonzero(rows["code"] == _code_of(store, key))]
         if not len(row):
             raise UsageError(
                 f"The run was scored on {key}, but {store.location} has no {modality} of it. "
@@ -59,3 +58,11 @@ def draw_failures(
             page, place = divmod(step, across)
             pages[page].paste(tile, (x + place * size, y + LINE + below * size))
     return pages
+
+
+def _code_of(store: Store, key: str) -> int:
+    """-1, which no row has, for a key of another dataset."""
+    try:
+        return store.keys.parse(key)
+    except UsageError:
+        return -1
