@@ -14,7 +14,7 @@ from ccgr_data.cli.options import (
     with_filters,
 )
 
-_PANEL = "Another dataset"
+_PANEL = "A folder in place of a store"
 
 
 @with_filters
@@ -36,9 +36,16 @@ def command(
     code_changed: Annotated[
         bool, typer.Option("--code-changed", help="Embed although your code has changed.")
     ] = False,
+    test_transform: Annotated[
+        str | None, typer.Option(help="Call this on each sample, given as mine.py:function.")
+    ] = None,
     folder: Annotated[
         Path | None,
         typer.Option(help="Embed a folder of SUBJECT/CONDITION/VIEW/.", rich_help_panel=_PANEL),
+    ] = None,
+    dataset: Annotated[
+        str | None,
+        typer.Option(help="The folder's dataset, such as ccpg.", rich_help_panel=_PANEL),
     ] = None,
     partition: Annotated[
         Path | None,
@@ -47,6 +54,10 @@ def command(
     files: Annotated[
         str | None,
         typer.Option(help="Which files to read, such as '*-sils.pkl'.", rich_help_panel=_PANEL),
+    ] = None,
+    align: Annotated[
+        bool | None,
+        typer.Option(help="Align the masks. Default: if they are raw.", rich_help_panel=_PANEL),
     ] = None,
     skip_bad: Annotated[
         bool,
@@ -61,6 +72,7 @@ def command(
 
     Filters narrow the test set. Under torchrun, the ranks share the work.
     """
+    from ccgr_data._runtime.user_imports import load
     from ccgr_data.cli.training_options import model_arguments
     from ccgr_data.errors import UsageError
     from ccgr_data.interop import SequenceFolder
@@ -69,9 +81,16 @@ def command(
 
     if folder and root:
         raise UsageError("Give a store as --root or a folder as --folder, and not both.")
-    if not folder and (partition or files or skip_bad):
-        raise UsageError("--partition, --files and --skip-bad need --folder.")
-    options: dict[str, Any] = {"partition": partition, "files": files, "skip_bad": skip_bad}
+    options: dict[str, Any] = {
+        "dataset": dataset,
+        "partition": partition,
+        "files": files,
+        "align": align,
+        "skip_bad": skip_bad or None,
+    }
+    options = {name: value for name, value in options.items() if value is not None}
+    if options and not folder:
+        raise UsageError(f"--{next(iter(options)).replace('_', '-')} needs --folder.")
     count = embed(
         run,
         out,
@@ -81,6 +100,11 @@ def command(
         modality=modality,
         filters=filters,
         code_changed=code_changed,
-        settings=Settings(device=device, precision=precision, threads=threads),
+        settings=Settings(
+            device=device,
+            precision=precision,
+            threads=threads,
+            test_transform=load(test_transform) if test_transform else None,
+        ),
     )
     print_on_rank0(f"Wrote {count:,} embeddings to {out}. Score them with `ccgr evaluate`.")

@@ -65,6 +65,10 @@ def _read(
         int,
         typer.Option(help="Hold out this many training subjects, and keep the best checkpoint."),
     ] = 0,
+    test_on: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROOT", help="Also score the run on this store. Repeat it for more."),
+    ] = None,
     init: Annotated[Path | None, typer.Option(help="Start from this run or checkpoint.")] = None,
     sampler: Annotated[
         str | None, typer.Option(help="Your own batch sampler, as mine.py:sampler.")
@@ -82,8 +86,15 @@ def _read(
     changes = {name: recipe_value(name, given) for name, given in fields.items()}
     changes |= {"like": like, "dataset": dataset, "mini": mini}
     changes["model_args"] = model_arguments(model_arg) or None
-    run = {"validate": validate, "init": init, "code_changed": code_changed, "settings": settings}
-    return TrainingOptions(changes, run | {"sampler": sampler and load(sampler)})
+    run = {
+        "validate": validate,
+        "test_on": test_on or (),
+        "init": init,
+        "sampler": sampler and load(sampler),
+        "code_changed": code_changed,
+        "settings": settings,
+    }
+    return TrainingOptions(changes, run)
 
 
 def _setting_options() -> Iterator[inspect.Parameter]:

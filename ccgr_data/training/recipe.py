@@ -18,7 +18,7 @@ from pydantic_core import ErrorDetails
 from torch import nn
 
 from ccgr_data._runtime.names import Record, choose
-from ccgr_data._runtime.user_source import files_to_keep
+from ccgr_data._runtime.user_code import files_to_keep
 from ccgr_data.datasets import DATASETS, DatasetInfo, dataset_named
 from ccgr_data.datasets.ccgr import CCGR, CCGR_MINI
 from ccgr_data.datasets.info import RecipeValues

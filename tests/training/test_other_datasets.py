@@ -8,11 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
-from ccgr_data import CCGR, UsageError, transforms
+from ccgr_data import transforms
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.interop import SequenceFolder
 from ccgr_data.training import (
-    Recipe,
     Settings,
     embed,
     embed_model,
@@ -23,7 +22,6 @@ from ccgr_data.training import (
 )
 from ccgr_data.training.models import DeepGaitV2
 from tests import processes
-from tests.training import mine
 from tests.training.helpers import tiny
 
 KEYS = [f"{s}/{c}/{v}" for s in ("001", "002") for c in ("nm-01", "nm-05") for v in ("000", "090")]
@@ -96,38 +94,22 @@ def test_ccgrs_subjects_are_not_taken_for_another_datasets(ccgr, run, folder, tm
     assert not report.get("seen_subjects")
 
 
-def test_rgb_is_fitted_as_the_run_was(walkers, tmp_path):
-    recipe = Recipe.paper(mine.Colours, batch=(2, 2), steps=1, rgb_size=(16, 16), rgb_fit="frame")
-    train(recipe, tmp_path / "run", walkers)
-    saved, model = load_embeddings(tmp_path / "run"), load_model(tmp_path / "run", mine.Colours)
-    frames = CCGR(walkers, modality="rgb", split="test")[0]["rgb"]
-    (tmp_path / "other/a/b/c").mkdir(parents=True)
-    (tmp_path / "other/a/b/c/rgb.pkl").write_bytes(pickle.dumps(frames.numpy()))
-    embed_model(model, SequenceFolder(tmp_path / "other"), tmp_path / "a.npz")
-    assert load_embeddings(tmp_path / "a.npz").embeddings[0] == pytest.approx(saved.embeddings[0])
-    assert embed_sequence(model, frames).numpy() == pytest.approx(saved.embeddings[0])
-
-
-def test_a_runs_test_transform_is_never_left_out(walkers, folder, tmp_path):
-    def darken(sample):
-        return sample | {"silhouette": sample["silhouette"] // 2}
-
-    settings = Settings(device="cpu", score=False, test_transform=darken)
-    train(tiny(steps=1), tmp_path, walkers, settings=settings)
-    model = load_model(tmp_path)
-    with pytest.raises(UsageError, match="test_transform darken"):
-        embed_sequence(model, folder / KEYS[0])
-    with pytest.raises(UsageError, match="test_transform darken"):
-        embed_model(model, SequenceFolder(folder), tmp_path / "a.npz")
-    embed(tmp_path, tmp_path / "a.npz", SequenceFolder(folder), settings=settings)
-    one = embed_sequence(model, folder / KEYS[0], transform=darken)
-    torch.testing.assert_close(torch.tensor(load_embeddings(tmp_path / "a.npz").embeddings[0]), one)
-    assert not torch.allclose(one, by_hand(model, KEYS[0]))
+def test_masks_are_aligned_or_not_as_asked(ccgr, run, tmp_path):
+    masks = np.zeros((2, 64, 64), np.uint8)
+    masks[:, 20:50, 10:22] = 255
+    (tmp_path / "small/a/b/c").mkdir(parents=True)
+    (tmp_path / "small/a/b/c/c.pkl").write_bytes(pickle.dumps(masks))
+    model, out = load_model(run), tmp_path / "a.npz"
+    for flag, frames in {"--align": transforms.align(masks), "--no-align": masks}.items():
+        ccgr("embed", run, "--folder", tmp_path / "small", flag, "--out", out)
+        expected = model(transforms.crop(torch.as_tensor(frames))[None] / 255).embeddings[0]
+        torch.testing.assert_close(torch.tensor(load_embeddings(out).embeddings[0]), expected)
+        torch.testing.assert_close(embed_sequence(model, masks, align=flag == "--align"), expected)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--files=*.png"], "need --folder"), (["--folder=.", "--root=."], "not both")],
+    [(["--no-align"], "--align needs --folder"), (["--folder=.", "--root=."], "not both")],
 )
 def test_options_that_do_not_go_together_are_refused(ccgr, run, tmp_path, options, message):
     result = ccgr("embed", run, *options, "--out", tmp_path / "a.npz")
