@@ -1,7 +1,6 @@
 """The data that a run trains, validates and is tested on, through the loader's public names."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 from ccgr_data import Frames, GaitDataset
 from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.evaluation.run.record import Run
 from ccgr_data.loading import EndlessBatches, Sampler, open_dataset
 from ccgr_data.roots import Root
 from ccgr_data.training.recipe import Recipe
@@ -73,34 +71,6 @@ def _uniform(size: int, ds: GaitDataset, step: int, rng: np.random.Generator) ->
     if size > len(ds.table):
         raise UsageError(f"A batch needs {size} sequences, but the selection has {len(ds.table)}.")
     return rng.choice(len(ds.table), size, replace=False)
-
-
-def held_out_data(
-    recipe: Recipe, run: Run | None, root: Root, filters: Mapping[str, Any], settings: Settings
-) -> GaitDataset:
-    """By default, the whole test split.
-
-    The filters of training do not apply, so runs on different data are scored alike. The
-    exception is a preset of Table 4, which stands for a whole dataset with its own test split.
-    """
-    preset = run.filters.get("preset", [None])[0] if run else None
-    kept = {} if str(preset).startswith("covariates") else {"preset": preset}
-    ds = whole_sequences(recipe, root, settings, **{"split": "test", **kept, **filters})
-    seen = set(run.seen.among(synthetic=ds.synthetic) if run else ()) & set(ds.qualified_subjects)
-    if seen and "split" not in filters:
-        raise UsageError(
-            f"The run trains on {len(seen)} of the test subjects, such as {min(seen)}, so a "
-            "score on them would mislead. To embed them anyway: ccgr embed RUN --split test"
-        )
-    tested = frame_shapes(ds, transformed=settings.test_transform is not None, what="test set")
-    for name, trained in run.frame_shapes.items() if run else ():
-        if tested.get(name, trained) != trained:
-            raise DataError(
-                f"The model trains on {name} frames of {_size(trained)} once cut, but the test "
-                f"set's are {_size(tested[name])}, so a score would mislead. Ingest both at one "
-                "size, or give Settings a test_transform that resizes them."
-            )
-    return ds
 
 
 def frame_shapes(ds: GaitDataset, *, transformed: bool, what: str) -> Shapes:

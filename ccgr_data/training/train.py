@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -16,13 +15,13 @@ from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data._runtime.signals import StopRequest
 from ccgr_data.errors import UsageError
-from ccgr_data.evaluation import GridReport, RetrievalReport, check_scorable, retrieval_scores
+from ccgr_data.evaluation import Report
 from ccgr_data.evaluation.report.files import BEST, CHECKPOINT
 from ccgr_data.evaluation.run.record import Run
 from ccgr_data.loading import Batch, Sampler
 from ccgr_data.roots import Root
 from ccgr_data.training import validation
-from ccgr_data.training.data import held_out_data, training_batches
+from ccgr_data.training.data import training_batches
 from ccgr_data.training.distributed import (
     BATCH_NORMS,
     on_first_rank,
@@ -30,8 +29,8 @@ from ccgr_data.training.distributed import (
     share_buffers,
     working_on,
 )
-from ccgr_data.training.inference import NotFiniteError, embed_samples, embedding_precision
 from ccgr_data.training.pictures import pictures_of
+from ccgr_data.training.preparation import prepared_model
 from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.run.checkpoint import Checkpoint, rehearse_saving, save_checkpoint
 from ccgr_data.training.run.code import with_fingerprint
@@ -44,10 +43,9 @@ from ccgr_data.training.run.folder import (
 )
 from ccgr_data.training.run.log import Callback, Log, Meter
 from ccgr_data.training.run.plan import Job, plan_job
-from ccgr_data.training.run.results import score_run_folder
+from ccgr_data.training.run.results import plan_tests, rehearse_scoring, score_tests
 from ccgr_data.training.run.resume import adopt_folder, validation_scores
 from ccgr_data.training.settings import Settings
-from ccgr_data.training.sources import scoring_options
 from ccgr_data.training.trainer import Trainer
 from ccgr_data.training.weights import not_finite
 
@@ -59,19 +57,21 @@ def train(
     *,
     filters: Mapping[str, Any] | None = None,
     validate: int = 0,
+    test_on: Sequence[Root] = (),
     init: AnyPath | None = None,
     sampler: Sampler | None = None,
     callbacks: Sequence[Callback] = (),
     code_changed: bool = False,
     settings: Settings | None = None,
-) -> GridReport | RetrievalReport | None:
+) -> Report | None:
     """Train in the folder `out`, or resume there, then embed and score the test set.
 
         train(Recipe.paper(Mine), "runs/no-coats", filters={"excluding": "CL"})
 
     `filters` choose the training data. `validate` holds that many of its subjects out, to choose
     the best checkpoint. `init` is a checkpoint to take the first weights from. Returns the scores,
-    or None if there are none; the reason is then on stderr.
+    or None if there are none; the reason is then on stderr. The
+    scores on each store in `test_on` are saved in the run, in a folder named after its dataset.
     """
     if not isinstance(recipe, Recipe):
         raise UsageError(f"train takes a recipe, such as Recipe.paper(model); got {recipe!r:.80}.")
@@ -84,29 +84,14 @@ def train(
         job = plan_job(
             recipe, folder, root, settings, **choices, sampler=sampler, code_changed=code_changed
         )
-        test_set = _test_set(job, root) if settings.score else None
+        test_sets = plan_tests(job, root, test_on)
         if job.run.step == job.recipe.steps:
             print_on_rank0(f"{folder} has already trained for its {job.recipe.steps:,} steps.")
             adopt_folder(folder, job.run, job.recipe, job.latest)
         else:
-            recompute = _rehearse(job, device, test_set)
+            recompute = _rehearse(job, device, next(iter(test_sets.values()), job.validation_set))
             _fit(job, device, callbacks, recompute=recompute)
-        if test_set is None:
-            return None
-        return score_run_folder(folder, job.recipe.network(), test_set, device, settings)
-
-
-def _test_set(job: Job, root: Root) -> GaitDataset | None:
-    """Chosen before training, so that a run that cannot be scored says so at once."""
-    try:
-        ds = held_out_data(job.recipe, job.run, root, {}, job.settings)
-        options = scoring_options(job.recipe.network(), ds)
-        keys = ds.table["key"].to_pylist()
-        check_scorable(keys, gallery=options["gallery"], one_probe=options["one_probe"])
-    except UsageError as reason:
-        print_on_rank0(f"This run will not be scored. {reason}")
-        return None
-    return ds
+        return score_tests(job, test_sets, device)
 
 
 def _fit(job: Job, device: torch.device, callbacks: Sequence[Callback], *, recompute: bool) -> None:
@@ -164,7 +149,7 @@ def _fit(job: Job, device: torch.device, callbacks: Sequence[Callback], *, recom
         request.stop()
 
 
-def _rehearse(job: Job, device: torch.device, test_set: GaitDataset | None) -> bool:
+def _rehearse(job: Job, device: torch.device, ds: GaitDataset | None) -> bool:
     """On a model that is then thrown away: step, save, resume, reload, embed and score.
 
     Returns whether activations must be recomputed for a step to fit in memory.
@@ -177,20 +162,9 @@ def _rehearse(job: Job, device: torch.device, test_set: GaitDataset | None) -> b
             trainer.step(next(batches))
         saved = Checkpoint(_record(job, trainer), job.recipe, rehearse_saving(trainer.state_dict()))
         trainer.load_state_dict(saved.state)
-    model = saved.build()
-    ds = job.validation_set if test_set is None else test_set
-    if ds is None:
-        return recompute
-    by_length = ds.table.sort_by(f"{job.recipe.modalities[0]}_length")["key"]
-    samples = [ds[by_length[row].as_py()] for row in (0, len(by_length) - 1)]
-    precision = embedding_precision(model, device, job.settings.precision, saved.run)
-    blocks = embed_samples(model, samples, ds.modalities, device, precision)
-    try:
-        rows = np.concatenate([block for _, block in blocks])
-    except NotFiniteError:
-        return recompute  # after one step, BatchNorm's running statistics may still be far off
-    metric = scoring_options(model, ds)["metric"]
-    retrieval_scores(rows, [0, 1], rows, [0, 1], metric=metric, device=device)
+    model = prepared_model(saved)
+    if ds is not None:
+        rehearse_scoring(model, ds, device, job.settings.precision)
     return recompute
 
 
@@ -221,10 +195,9 @@ def _record(job: Job, trainer: Trainer) -> Run:
 
 def _validate(job: Job, checkpoint: Checkpoint, device: torch.device) -> dict[str, float]:
     """On a copy, built as the scored model will be, so that training is left undisturbed."""
-    model, ds = checkpoint.build(), job.validation_set
+    model = prepared_model(checkpoint)
     share_buffers(model)
-    precision = embedding_precision(model, device, job.settings.precision, checkpoint.run)
-    return validation.validate(model, ds, device, precision, job.settings.threads)  # type: ignore[arg-type]
+    return validation.validate(model, job.validation_set, device, job.settings)  # type: ignore[arg-type]
 
 
 def _save(job: Job, run: Run, state: dict[str, Any], copies: list[Path], model: nn.Module) -> None:

@@ -16,8 +16,9 @@ from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import retrieval_scores
 from ccgr_data.evaluation.provenance import qualified
 from ccgr_data.evaluation.run.record import Run, Subjects
-from ccgr_data.training.inference import embed_samples
-from ccgr_data.training.sources import scoring_options
+from ccgr_data.training.embedding import embed_rows
+from ccgr_data.training.settings import Settings
+from ccgr_data.training.sources import scoring_of
 
 _MOST_SEQUENCES, _FEWEST_OF_EACH, _MOST_OF_EACH = 2048, 4, 54
 _TIMES_A_RUN, _FEWEST_STEPS_BETWEEN = 20, 100
@@ -70,26 +71,20 @@ def is_due(run: Run, step: int) -> bool:
 
 
 def validate(
-    model: nn.Module, ds: GaitDataset, device: torch.device, precision: str, threads: int | None
+    model: nn.Module, ds: GaitDataset, device: torch.device, settings: Settings
 ) -> dict[str, float]:
     """Retrieval as on Mini, on any dataset: two of each subject's sequences are the gallery."""
     began, labels = perf_counter(), ds.table["label"].to_numpy()
-    mine = list(embed_samples(model, ds.samples(threads=threads), ds.modalities, device, precision))
-    by_key = {
-        k: r for share in gather(mine) for block in share for k, r in zip(*block, strict=True)
-    }
-    rows = np.stack([by_key[key] for key in ds.table["key"].to_pylist()])
+    rows = embed_rows(model, ds, device, settings)
 
     places = _places(ds.ids, labels)
     gallery = places < min(2, places.max())
-    options = scoring_options(model, ds)
     found = retrieval_scores(
         rows[~gallery],
         labels[~gallery],
         rows[gallery],
         labels[gallery],
-        metric=options["metric"],
-        flatten=options["flatten"],
+        **scoring_of(model, ds),
         device=device,
     )
     scores = {
