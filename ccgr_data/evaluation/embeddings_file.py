@@ -111,7 +111,7 @@ def load_embeddings(path: AnyPath) -> Embeddings:
     return stored
 
 
-def score_run(folder: AnyPath, device: Device = None) -> Any:
+def score_run(folder: AnyPath, device: Device = None) -> AnyReport:
     """A run's own scores: those of its embeddings, with no filters or other options.
 
     The saved report is returned if it is that one. Otherwise this rank scores and saves it.
