@@ -18,12 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 
 
 class Pickles(Dataset[tuple[np.ndarray, int]]):
-    def __init__(self, tree: Path, delay: float, tag: str) -> None:
-        self.delay = delay
-        paths = sorted(Path(tree).glob(f"*/*/*/*{tag}*.pkl"))
-        self.paths = [path for path in paths if int(path.parts[-4]) <= 600]
-        subjects = sorted({path.parts[-4] for path in self.paths})
-        self.labels = [subjects.index(path.parts[-4]) for path in self.paths]
+    def __init__(self, paths: list[Path], labels: list[int], delay: float = 0) -> None:
+        self.paths, self.labels, self.delay = paths, labels, delay
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -35,7 +31,12 @@ class Pickles(Dataset[tuple[np.ndarray, int]]):
             return pickle.load(file), self.labels[index]
 
 
-_listed = cache(Pickles)
+@cache
+def _listed(tree: Path, delay: float, tag: str) -> Pickles:
+    """The training subjects of a tree in CCGR's layout."""
+    paths = [p for p in sorted(Path(tree).glob(f"*/*/*/*{tag}*.pkl")) if int(p.parts[-4]) <= 600]
+    subjects = sorted({path.parts[-4] for path in paths})
+    return Pickles(paths, [subjects.index(path.parts[-4]) for path in paths], delay)
 
 
 class IdentitySampler:
@@ -46,8 +47,9 @@ class IdentitySampler:
             self.rows[label].append(row)
 
     def __iter__(self) -> Iterator[list[int]]:
+        everyone = list(self.rows.values())
         while True:
-            chosen = random.sample(list(self.rows.values()), self.subjects)
+            chosen = random.sample(everyone, self.subjects)
             yield [row for rows in chosen for row in pick(rows, self.sequences)]
 
 
