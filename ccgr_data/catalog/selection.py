@@ -18,8 +18,7 @@ from ccgr_data.catalog.subjects import (
 )
 from ccgr_data.catalog.views import VIEWS, view
 from ccgr_data.errors import UsageError
-from ccgr_data.selection import Mask
-from ccgr_data.selection import Selection as GeneralSelection
+from ccgr_data.selection import Mask, Selection
 from ccgr_data.selection import as_list as as_list
 
 _FACTORS_OF = {covariate.name: set(covariate.factors) for covariate in COVARIATES}
@@ -90,7 +89,7 @@ class _Parsers:
         return [_ANGLES[str(given)]]
 
 
-class GridSelection(GeneralSelection):
+class GridSelection(Selection):
     """A selection from CCGR. `people` is the subject table, for ages and genders.
 
     GridSelection({"split": "test", "covariates": ["bg", "CR1"]}).filters
@@ -120,17 +119,6 @@ class GridSelection(GeneralSelection):
         if name in ("layers", "angles"):
             return self._by_axis(2, [getattr(v, name[:-1]) in values for v in VIEWS], codes)
         return super()._passing(name, codes, stored)
-
-
-class Selection(GridSelection):
-    """Going."""
-
-    def __init__(self, **given: object) -> None:
-        super().__init__(given)
-
-    def mask(self, codes: Codes, people: Any = None, stored: Any = None) -> Mask:  # type: ignore[override]
-        self._people = people
-        return super().mask(codes, stored)
 
 
 def _parse(name: str, given: object) -> list[Any]:

@@ -83,7 +83,7 @@ def derive(
         updating(location, rank) as update,
     ):
         facts.check_modalities(update.store, {name})
-        derivation = Derivation(update, name, apply, dataset, crop=crop)
+        derivation = Derivation(update, name, apply, dataset, crop)
         selected = dataset(**{key: value for key, value in filters.items() if value is not None})
         function_name = getattr(function, "__name__", None) or type(function).__name__
         return derivation.run(

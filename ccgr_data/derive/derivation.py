@@ -1,36 +1,26 @@
 """One run of a function over a store: which results it makes, which it keeps, and the checks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from functools import partial
 from hashlib import sha256
-from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 
-from ccgr_data._runtime.cores import cores
-from ccgr_data._runtime.progress import progress
-from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.derive.checks import fingerprint, same_results, sample_of
 from ccgr_data.derive.function import Apply
+from ccgr_data.derive.jobs import Results, build_shards
 from ccgr_data.errors import DataError, LostError, UsageError
 from ccgr_data.ingest import facts
 from ccgr_data.ingest.report import DeriveReport
-from ccgr_data.ingest.write.builder import Offered, Outcome, ShardJob, encode
-from ccgr_data.ingest.write.receipts import Receipt
+from ccgr_data.ingest.write.builder import Outcome
 from ccgr_data.ingest.write.update import Update
 from ccgr_data.keys import Codes
 from ccgr_data.loading import GaitDataset
 from ccgr_data.modalities.base import Array
 from ccgr_data.modalities.derived import Derived, Description, describe_frames
 from ccgr_data.store import Store
-from ccgr_data.store.format.index import codes_of
 from ccgr_data.store.format.members import decode_array
-from ccgr_data.store.io.ranges import Span
-
-# More would only hold more results in memory: the function sets the pace.
-_MOST_THREADS = 8
 
 
 class Derivation:
@@ -42,7 +32,6 @@ class Derivation:
         name: str,
         apply: Apply,
         dataset: Callable[..., GaitDataset],
-        *,
         crop: bool,
     ) -> None:
         self._update, self._store, self._keys = update, cast(Store, update.store), update.keys
@@ -81,7 +70,9 @@ class Derivation:
         inputs = old.inputs if old and len(kept) else self._inputs  # in their recorded order
         made_by = {"inputs": inputs, "function": function, "options": self._options}
         description = describe_frames(self._name, first, picture).model_copy(update=made_by)
-        outcomes = self._build(Derived(self._name, description), wanted, replace)
+        modality, results = Derived(self._name, description), Results(self._result, self._results)
+        command = repr((function, self._options, modality.expected, replace))
+        outcomes = build_shards(self._update, modality, self._codec, results, wanted, command)
         if lost := [fault for outcome in outcomes for fault in outcome.left_out.faults]:
             raise DataError(
                 f"The stored {self._name} of {lost[0].key} is lost. Make it again with --replace, "
@@ -167,94 +158,18 @@ class Derivation:
         self, code: int, outcomes: Sequence[Outcome], is_same: bool, keeps_some: bool
     ) -> dict[str, Any]:
         """The fields of the description that tell this function from others."""
-        old, shards = self._old, sorted(o.shard.sha256 for o in outcomes if o.shard)
-        if old and keeps_some and not is_same:
-            digest = sha256(repr((old.digest, shards)).encode()).hexdigest()[:16]
-            return old.identity | (
-                {"digest": digest, "fingerprint": (), "mixed": True} if shards else {}
-            )
-        if old and is_same and (old.fingerprint or old.mixed):
-            return old.identity
-        sample = self._all[self._keys.format(code)]
-        found = {
-            "fingerprint": fingerprint(
-                partial(self._apply, quiet=True), sample, self._all.modalities
-            )
-        }
-        if old and old.digest and (is_same or not shards):
-            return old.identity | found | {"mixed": False}
-        return found | {"digest": sha256(repr(shards).encode()).hexdigest()[:16]}
+        old = self._old if self._old and self._old.digest else None
+        shards = sorted(outcome.shard.sha256 for outcome in outcomes if outcome.shard)
+        digest = sha256(repr(shards).encode()).hexdigest()[:16]
+        if old and keeps_some and (old.mixed or not is_same):
+            is_changed = shards and not is_same
+            return {"digest": digest, "mixed": True} if is_changed else old.identity
+        if old and (is_same or not shards):
+            digest = str(old.digest)
+        sample, quietly = self._all[self._keys.format(code)], partial(self._apply, quiet=True)
+        return {"digest": digest, "fingerprint": fingerprint(quietly, sample, self._all.modalities)}
 
-    def _build(self, modality: Derived, wanted: Codes, replace: bool) -> list[Outcome]:
-        """Build this rank's shards. Other threads load and compress around the function."""
-        update, description = self._update, modality.description
-        checksums = self._store.input_checksums(description.inputs, wanted)
-        shares = update.shares(wanted)
-        if self._old:  # outdated results go, or they could come back beside another function's
-            indexed = self._store.indexed_rows(self._name)["code"]
-            outdated = indexed[~np.isin(indexed, self._store.rows(self._name)["code"])]
-            shares = dict.fromkeys(update.shares(outdated), np.zeros(0, np.intp)) | shares
-
-        def read(count: int, left: object) -> Iterator[Offered]:
-            for offered in islice(encoded, count):
-                advance(1)
-                yield offered
-
-        def compressed(result: tuple[int, Array]) -> Offered:
-            place, array = result
-            sequence = encode(code := int(wanted[place]), array, self._codec)
-            inputs = tuple(checksums[place].tolist())
-            return Offered(sequence._replace(inputs=inputs), self._keys.format(code))
-
-        builder, jobs, places = update.builder(self._codec, replace=True), [], list[int]()
-        command = repr((description.function, description.options, modality.expected, replace))
-        for number, some in sorted(shares.items()):
-            work = (
-                command.encode()
-                + self._keys.ids(wanted[some]).tobytes()
-                + checksums[some].tobytes()
-            )
-            job = ShardJob(modality, number, sha256(work).hexdigest(), 0, partial(read, len(some)))
-            jobs.append(job)
-        receipts = list(read_ahead(builder.unpublished, jobs, 8, 8))
-        pairs = zip(jobs, receipts, strict=True)
-        resumes = all(
-            self._still_gives(modality, r, wanted[shares[j.number]]) for j, r in pairs if r
-        )
-        for at, (job, receipt) in enumerate(zip(jobs, receipts, strict=True)):
-            if not (resumes and receipt):
-                jobs[at] = job._replace(may_resume=False)
-                places += shares[job.number].tolist()
-        results = zip(places, self._results(modality, wanted[places]), strict=True)
-        threads, show = min(cores(), _MOST_THREADS), update.rank.rank == 0
-        with (
-            progress(f"Deriving {modality.name}", len(places), show=show) as advance,
-            closing(read_ahead(compressed, results, threads, threads)) as encoded,
-        ):
-            return update.build(builder, jobs, 0, advance)
-
-    def _still_gives(self, modality: Derived, receipt: Receipt, codes: Codes) -> bool:
-        """Whether the function gives a result in an unfinished run's shard, as it may be edited."""
-        _, table = cast(Any, receipt.indexed(receipt.shard))
-        for code in sample_of(self._keys, codes)[:1].tolist():
-            [row] = table.filter(codes_of(table, self._keys) == code).to_pylist()
-            span = Span(receipt.shard, row["offset"], row["size"], row["checksum"])
-            try:
-                [member] = self._store.reader.read([span])
-            except LostError:
-                return False
-            return same_results(decode_array(modality, member, self._codec), self._result(code))
-        return True
-
-    def _results(self, modality: Derived, codes: Codes) -> Iterator[Array]:
+    def _results(self, codes: Codes) -> Iterator[Array]:
         """A dataset gives its samples in code order, so `codes` are taken in rising runs."""
         for run in np.split(codes, np.flatnonzero(np.diff(codes) < 0) + 1) if len(codes) else ():
-            for sample in self._dataset(keys=self._keys.format_all(run)):
-                array = self._apply(sample)
-                if not modality.accepts(array.shape[1:], array.dtype):
-                    raise UsageError(
-                        f"The function gave {array.dtype} {array.shape} for {sample['key']}, but "
-                        f"{modality.name} is {modality.expected}. All frames need one type and "
-                        "shape."
-                    )
-                yield array
+            yield from map(self._apply, self._dataset(keys=self._keys.format_all(run)))

@@ -17,8 +17,7 @@ Numbers = NDArray[np.integer[Any]]
 
 Items = TypeVar("Items", NDArray[Any], range)
 
-_ITEM_BITS = np.uint64(2**16 - 1)  # room for any frame, subject or sequence number
-_HASH_BITS, _LAST = ~_ITEM_BITS, np.uint64(2**64 - 1)
+_LAST = np.uint64(2**64 - 1)
 # Several batches are drawn at once, since the cost of a small draw is that of its calls to NumPy.
 _SUBJECTS_AT_ONCE = 128
 
@@ -51,12 +50,13 @@ def draw(seeds: Hashes, populations: Numbers, counts: Numbers) -> Numbers:
     few = np.flatnonzero(populations < counts)
     with_replacement = below(sort_keys[few, :most], populations[few, None]) if len(few) else None
     # Sorting hashes that carry their item in the low bits is quicker than argsort, and has no ties.
-    sort_keys &= _HASH_BITS
+    item_bits = np.uint64(2 ** max(16, (len(items) - 1).bit_length()) - 1)
+    sort_keys &= ~item_bits
     sort_keys |= items
     absent = items.astype(np.int32) >= populations.astype(np.int32, copy=False)[:, None]
     np.putmask(sort_keys, absent, _LAST)
     sort_keys.sort(axis=1)
-    drawn = (sort_keys[:, :most] & _ITEM_BITS).view(np.int64)
+    drawn = (sort_keys[:, :most] & item_bits).view(np.int64)
     if with_replacement is not None:
         drawn[few] = with_replacement
     return drawn

@@ -87,10 +87,6 @@ class Store:
         """The dataset, with the partition and the protocol that the store records."""
         return dataset_of(self.manifest, self.codes)
 
-    @property
-    def mini(self) -> bool:
-        return self.dataset.name == "ccgr-mini"
-
     def selection(self, **filters: Any) -> Selection:
         return selection_of(self.manifest, self.keys, filters)
 

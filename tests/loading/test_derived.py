@@ -1,6 +1,7 @@
 """Reading derived modalities: loading, checking, counting and drawing them."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -105,3 +106,10 @@ def test_pictures_are_drawn_and_other_arrays_are_not(store, ccgr, tmp_path):
     assert ccgr("show", store, "--modality", "inverse,pose", "--out", out).code == 0
     with Image.open(out) as picture:
         assert picture.height > 128
+
+
+def test_collating_depends_on_the_samples_alone(store):
+    ds = CCGR(store, modality="features", frames=2, transform=lambda sample: {**sample})
+    samples = pickle.loads(pickle.dumps(ds[:2]))
+    assert collate(samples)["features_length"].tolist() == [2, 2]
+    assert collate([{"features": torch.ones(2, 3)}]).keys() == {"features"}

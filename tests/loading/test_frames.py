@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ccgr_data import Frames, UsageError
-from ccgr_data.catalog.hashing import mix
+from ccgr_data._runtime.hashing import mix
+from ccgr_data.loading.order import draw
 
 lengths = st.lists(st.integers(1, 60), min_size=1, max_size=6).map(np.array)
 
@@ -53,3 +54,8 @@ def test_choices_are_uniform():
 def test_slack_needs_order():
     with pytest.raises(UsageError, match="ordered=True"):
         Frames(30, slack=4)
+
+
+def test_a_draw_reaches_all_of_a_very_large_population():
+    [drawn] = draw(mix(0), np.array([70_000]), np.array([70_000]))
+    assert np.array_equal(np.sort(drawn), np.arange(70_000))

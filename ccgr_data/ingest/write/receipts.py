@@ -35,11 +35,12 @@ class Receipt(Record):
     shard: Shard
     index: bytes
 
+    def table(self) -> pa.Table:
+        return read_table(self.index, f"in the receipt of {self.shard.path}")
+
     def indexed(self, shard: Shard) -> IndexedShard | None:
         """None unless this is a receipt for `shard`, which may have been renamed since."""
-        if self.shard.sha256 != shard.sha256:
-            return None
-        return IndexedShard(shard, read_table(self.index, f"in the receipt of {shard.path}"))
+        return IndexedShard(shard, self.table()) if self.shard.sha256 == shard.sha256 else None
 
 
 def receipt_path(modality: str, number: int) -> str:
