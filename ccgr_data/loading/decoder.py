@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from ccgr_data.loading.collate import (
 from ccgr_data.loading.delivery import Delivery
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.pipeline import Job, single_job
+from ccgr_data.loading.resizing import Resizer
 from ccgr_data.loading.rows import Subset
 from ccgr_data.modalities import Fit, RGBFit, make_fit
 from ccgr_data.modalities.base import Array
@@ -79,6 +81,11 @@ class Decoder:
     def _fit(self) -> Fit | None:
         return make_fit(self.rgb_size, self.rgb_fit)
 
+    @cached_property
+    def _resizers(self) -> dict[str, Resizer]:
+        names = (name for name, kind in self.subset.source_modalities.items() if kind.may_be_video)
+        return {n: Resizer(self.subset.store, n, self._fit) for n in names} if self._fit else {}
+
     def _decode(self, job: Job, collector: Callable[[str, list[int]], C]) -> dict[str, C]:
         """Decode each modality into `collector(name, the lengths of its clips)`."""
         subset, results = self.subset, dict[str, C]()
@@ -103,6 +110,7 @@ class Decoder:
         modality, picked = store.modalities[name], None if picks is None else picks.shape[1]
         fit = self._fit if modality.may_be_video else None
         is_measured = outputs.keys() != {name}
+        resize = self._resizers[name].for_rows(rows, picks) if fit else None
 
         def view(stored: Array) -> Array:
             frames = modality.as_loaded(stored)
@@ -116,14 +124,19 @@ class Decoder:
             members = job.members(name)
             if is_measured or (modality.may_be_video and any(map(is_video, members))):
                 for n, member in enumerate(members):
-                    self._add_video(
-                        outputs, name, rows[n], member, None if picks is None else picks[n]
-                    )
+                    picked_frames = None if picks is None else picks[n]
+                    if is_measured or is_video(member):
+                        self._add_video(outputs, name, rows[n], member, picked_frames)
+                    else:
+                        code, length = int(rows[n]["code"]), int(rows[n]["frames"])
+                        clip = store.decode(name, code, length, member, picked_frames)
+                        outputs[name].add((resize(n, clip) if resize else clip)[None])
                 return
             groups = decode_members(store, name, rows, members, picks, view)
+        if resize:
+            groups = (resize(n, clip)[None] for n, clip in enumerate(chain.from_iterable(groups)))
         for group in groups:
-            for part in (modality.resize(clip, fit)[None] for clip in group) if fit else [group]:
-                outputs[name].add(part)
+            outputs[name].add(group)
 
     def _add_video(
         self,

@@ -10,7 +10,7 @@ from itertools import chain
 
 import numpy as np
 
-from ccgr_data.modalities.base import Array, Fit, Shape
+from ccgr_data.modalities.base import Array, Fit
 
 #: The rows and columns of a frame's content. None if the frame is all black.
 Box = tuple[slice, slice] | None
@@ -116,9 +116,9 @@ def fit_frames(
                 slot[:] = _opencv_area(content if box else frame[:1, :1], fit)
 
 
-def needs_true_shape(fit: Fit | None, frame: Shape) -> bool:
-    """Whether frames that are stretched to a square need `fit_stretched`."""
-    return fit is not None and fit.mode in ("frame", "person") and frame[-2] == frame[-1]
+def needs_true_shape(fit: Fit, clip: Array) -> bool:
+    """Whether a clip needs `fit_stretched`, given that its dataset stretches crops to a square."""
+    return fit.mode in ("frame", "person") and clip.shape[-2] == clip.shape[-1]
 
 
 def fit_stretched(clip: Array, ratios: Array, fit: Fit) -> Array:

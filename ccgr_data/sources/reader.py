@@ -94,7 +94,7 @@ class Reader:
             clip = _stacked(_on_one_canvas(planes) if self.pads else planes, ". Set rgb_size")
         if not (walk and is_stretched and self.fit):
             return clip
-        if not needs_true_shape(self.fit, clip.shape):
+        if not needs_true_shape(self.fit, clip):
             return self.modality.resize(clip, self.fit)
         return fit_stretched(clip, _true_shapes(walk, len(clip), "rgb_fit='stretch'"), self.fit)
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ccgr_data import DataError, transforms
+from ccgr_data import DataError, GaitDataset, UsageError, transforms
+from ccgr_data.ingest import ingest
 from ccgr_data.interop import SequenceFolder, prepare_walk
 from ccgr_data.modalities import MODALITIES, Fit
 from ccgr_data.sources.archives import open_source
@@ -97,3 +98,28 @@ def test_pictures_of_differing_sizes_are_stored_with_their_aspect(tmp_path):
     for rgb_fit in ("frame", "person"):
         found, wanted = (prepare_walk(w, rgb_fit=rgb_fit, **OPTIONS) for w in (stored, CROPS))
         assert (found.float() - wanted).abs().mean() < 3  # the padding's edge is resampled
+
+
+@pytest.mark.parametrize("dataset", ["ccpg", "sustech1k"])
+def test_a_store_restores_them_as_a_folder_does(tmp_path, dataset):
+    rgb, name, ratios = FILES[dataset]
+    keys = [KEY, "001/nm-02/090", "001/nm-03/090"]
+    for key, order in zip(keys, ([0, 1, 2], [2, 0, 1], [1, 2, 0]), strict=True):
+        put(tmp_path / "tree" / key / rgb, SQUARES[order])
+        put(tmp_path / "tree" / key / name, ratios[order])
+    folder = SequenceFolder(tmp_path / "tree", rgb_fit="frame", **OPTIONS)
+    wanted = [sample["rgb"] for sample in folder.samples()]
+    (tmp_path / "tree" / keys[2] / name).unlink()
+    partition = put(tmp_path / "partition.json", b'{"TRAIN_SET": ["001"], "TEST_SET": ["002"]}')
+    ingest(tmp_path / "tree", tmp_path / "store", dataset=dataset, partition=partition)
+
+    def load(**options):
+        return GaitDataset(tmp_path / "store", split="all", **OPTIONS, **options)
+
+    [batch] = load(rgb_fit="frame", keys=keys[:2]).batches(2, shuffle=False)
+    np.testing.assert_array_equal(batch["rgb"], wanted[:2])
+    for frame in load(rgb_fit="frame", frames=7)[keys[1]]["rgb"]:
+        assert any(frame.equal(one) for one in wanted[1])
+    with pytest.raises(UsageError, match=f"{keys[2]} .* stretched to a square, and ratios for 0"):
+        load(rgb_fit="person")[keys[2]]
+    assert load(rgb_fit="stretch")[keys[2]]["rgb"].shape == (3, 3, 64, 32)
