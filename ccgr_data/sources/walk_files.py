@@ -52,9 +52,10 @@ def candidates(names: Iterable[str], *, chosen: bool = False) -> list[Files]:
             found.append([name])
     sequences = [files[0] for files in series.values() if len(files) > 1]
     if not found and not sequences and all(ending(form) != ".npy" for form in series):
-        return [sorted((name for [name] in series.values()), key=_natural)] if series else []
+        singles = sorted((name for [name] in series.values()), key=_natural)
+        return [list(filter(_DIGITS.search, singles)) or singles] if singles else []
     kept = [files for files in series.values() if not _is_stray(files, sequences)]
-    if chosen and len({ending(files[0]) for files in kept}) == 1:
+    if chosen and len({(ending(name), len(_DIGITS.findall(name))) for name, *_ in kept}) == 1:
         joined = _in_order([name for files in kept for name in files])
         kept = joined if len(joined) == 1 else kept
     return sorted(found + [walk for files in kept for walk in _in_order(files)])

@@ -1,16 +1,21 @@
 """One walk in each kind of file, and the order of its frames."""
 
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ccgr_data import DataError, UsageError, transforms
 from ccgr_data.interop import prepare_walk
+from ccgr_data.sources.walk_files import candidates
 from ccgr_data.training import embed_sequence
 from ccgr_data.training.models import GaitBase
 from tests import processes
+from tests.fuzzing import mutations
 from tests.sources.saving import KEY, READERS, put, put_pictures, put_video, raw_masks
 
 MASKS = raw_masks(10)
@@ -103,6 +108,27 @@ def test_a_playlist_is_never_followed(tmp_path, ending):
     playlist = put(tmp_path / f"walk.{ending}", b"ffconcat version 1.0\nfile other.mp4\n")
     with pytest.raises(DataError, match=rf"walk\.{ending} is (cut short|not a valid)"):
         prepare_walk(playlist)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "1.png", "1.webp"])
+def test_damage_gives_frames_or_a_data_error(tmp_path, name):
+    file = tmp_path / name
+    put_video(file, MASKS[:3]) if name[0] == "a" else put_pictures(tmp_path, COLOURS[:1], name)
+
+    @settings(max_examples=40)
+    @given(mutations(file.read_bytes()))
+    def check(data):
+        with suppress(DataError):
+            assert prepare_walk(put(file, data)).shape[1:] == (64, 64)
+
+    check()
+
+
+@given(
+    st.sets(st.from_regex(r"[ab_.]{0,2}([0-9]{1,2}[ab_.]?){1,2}\.png", fullmatch=True), max_size=6)
+)
+def test_no_numbered_picture_is_lost_or_taken_twice(names):
+    assert sorted(name for walk in candidates(names) for name in walk) == sorted(names)
 
 
 def test_an_npy_file_for_each_frame(tmp_path):
