@@ -86,4 +86,4 @@ def _opened(frame: Any) -> Any:
     if not isinstance(frame, str | os.PathLike):
         return frame
     path = _existing(frame)
-    return frame_in(Source(path.parent), file_entry(path.parent, path.name))
+    return frame_in(Source(path.parent), file_entry(path))

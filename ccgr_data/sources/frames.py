@@ -53,7 +53,11 @@ def frames_in(walk: Walk) -> Frames:
     data, name = read_bytes(walk), walk.name
     if container := VIDEOS.get(walk.ending):
         return (Frame(pixels, name, lossy=True) for pixels in upright_frames(data, container))
-    frames = load_frames(data)
+    try:
+        frames = load_frames(data)
+    except DataError as error:
+        hint = f". Videos and pictures end in {', '.join((*VIDEOS, *PICTURES))}"
+        raise DataError(f"{error}{hint * (walk.ending not in ARRAYS)}") from None
     return frames_from(frames, name) if isinstance(frames, list) else frames
 
 

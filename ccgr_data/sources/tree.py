@@ -15,7 +15,7 @@ from ccgr_data.sources.archives import Source, SourceEntry
 from ccgr_data.sources.clutter import SYNTHETIC_MARK, is_clutter
 from ccgr_data.sources.faults import gap, printable
 from ccgr_data.sources.walk_files import ARRAYS, PICTURES, VIDEOS, is_data
-from ccgr_data.sources.walks import Claim, Patterns, Walk, choose_walk, pack, unpack
+from ccgr_data.sources.walks import Claim, Patterns, Walk, choose_walk, folder_of, pack, unpack
 from ccgr_data.store.format.manifest import Gap
 
 #: The most files in one source. OU-MVLP's pictures are about 20 million.
@@ -114,7 +114,7 @@ class _Lister:
 
     def _scan(self, skipped: Container[str]) -> dict[str | None, _Folders]:
         found: dict[str | None, _Folders] = defaultdict(lambda: defaultdict(list))
-        for folder, entries in groupby(self._data_files(skipped), _folder_of):
+        for folder, entries in groupby(self._data_files(skipped), folder_of):
             path = (self.source.path.name, *folder.split("/"))
             for claim, matched in self.patterns.sort(path, entries).items():
                 found[claim.modality][folder].append((claim, pack(matched)))
@@ -214,10 +214,6 @@ class _Lister:
     def _ignore(self, folders: _Folders) -> None:
         runs = (packed for runs in folders.values() for _, packed in runs)
         self.tree.ignored += (self._path(e.name) for packed in runs for e in unpack(packed))
-
-
-def _folder_of(entry: SourceEntry) -> str:
-    return entry.name.rpartition("/")[0]
 
 
 def _has_extra_ending(name: str) -> bool:

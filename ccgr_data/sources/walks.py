@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,15 +17,14 @@ from ccgr_data.datasets import DATASETS, DatasetInfo
 from ccgr_data.errors import DataError
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.sources.archives import Source, SourceEntry
-from ccgr_data.sources.faults import blaming
+from ccgr_data.sources.faults import BadFileError, blaming
 from ccgr_data.sources.walk_files import ARRAYS, VIDEOS, choose_one, ending, is_data, matching
 
 # What a file's name says of it holds in any tree, even if the dataset was not named.
 _STRETCHED = tuple({p: None for dataset in DATASETS.values() for p in dataset.stretched})
 _RATIOS = (
     *{p: None for dataset in DATASETS.values() for p in dataset.files.get("ratios", ())},
-    "*ratios*",
-    "*[-_]ratio.*",
+    *(f"{name}{ending}" for name in ("*ratios*", "*[-_]ratio") for ending in ARRAYS),
 )
 
 
@@ -140,12 +140,11 @@ def choose_walk(
     stills = [name for name in names if ending(name) not in VIDEOS]
     if modality != "rgb" and (len(stills) > 1 or any(ending(name) in ARRAYS for name in stills)):
         names = stills  # a video beside masks is what they were made from
-    folder = source.path_of(posixpath.dirname(entries[0].name))
+    folder = source.path_of(folder_of(entries[0]))
     if not (files := choose_one(folder, names, chosen=chosen)):
         return None
     walk = Walk.of(source, [by_name[name] for name in files])
     walk.stretched = any(matching(files[:1], pattern) for pattern in _STRETCHED)
-    ratios = [entry for entry in ratios if ending(entry.name) in ARRAYS]
     if ratios and (walk.stretched or modality == "rgb") and ending(files[0]) not in VIDEOS:
         path = by_name[files[0]].name
         closest = max(ratios, key=lambda entry: _common_start(entry.name, path))
@@ -156,27 +155,43 @@ def choose_walk(
 
 def walk_at(path: Path, modality: str, pattern: str | None = None) -> Walk:
     """The walk that is this file, or that this folder holds."""
-    is_folder = path.is_dir()
-    source = Source(path if is_folder else path.parent)
-    patterns = Patterns(None, {modality: pattern} if pattern and is_folder else {})
     with blaming(str(path)):
-        files = (file.name for file in source.path.iterdir())
-        names = [name for name in files if is_data(name) and (is_folder or "ratio" in name.lower())]
-        claims = patterns.sort(source.path.parts, [file_entry(source.path, n) for n in names])
-        best = {claim.modality: claims[claim] for claim in sorted(claims, reverse=True)}
-        entries = best.get(modality) or (None if pattern else best.get(None))
-        if not is_folder:
-            entries = [file_entry(source.path, path.name)]
-        ratios = best.get("ratios", ())
-        walk = entries and choose_walk(source, entries, modality, ratios, chosen=bool(pattern))
+        if path.is_dir():
+            source, subfolder = Source(path), (pattern or "").rpartition("/")[0]
+            listed = source.entries(lambda folder: bool(matching([folder], subfolder)))
+            entries = [entry for entry in listed if is_data(posixpath.basename(entry.name))]
+            if bad := next((entry for entry in entries if entry.problem), None):
+                raise BadFileError(source.path_of(bad.name), bad.problem)
+            found = _by_modality(source, entries, {modality: pattern} if pattern else {})
+            files = found.get(modality) or (None if pattern else found.get(None))
+        else:
+            source, files = Source(path.parent), [file_entry(path)]
+            found = _by_modality(source, map(file_entry, path.parent.glob("*[Rr]atio*")), {})
+        ratios = found.get("ratios", [])
+        walk = files and choose_walk(source, files, modality, ratios, chosen=bool(pattern))
         if not walk:
             raise DataError(f"has no {pattern or 'pictures, video, pickle or .npy file'}")
     return walk
+
+
+def _by_modality(
+    source: Source, entries: Iterable[SourceEntry], files: Mapping[str, str]
+) -> dict[str | None, list[SourceEntry]]:
+    claims, patterns = defaultdict[Claim, list[SourceEntry]](list), Patterns(None, files)
+    for folder, beside in groupby(entries, folder_of):
+        for claim, matched in patterns.sort([*source.path.parts, folder], beside).items():
+            claims[claim] += matched
+    return {claim.modality: claims[claim] for claim in sorted(claims, reverse=True)}
+
+
+def folder_of(entry: SourceEntry) -> str:
+    return entry.name.rpartition("/")[0]
 
 
 def _common_start(one: str, other: str) -> int:
     return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
 
 
-def file_entry(folder: Path, name: str) -> SourceEntry:
-    return SourceEntry(name, (folder / name).stat().st_size)
+def file_entry(path: Path) -> SourceEntry:
+    """A file, as an entry of its own folder."""
+    return SourceEntry(path.name, path.stat().st_size)

@@ -131,6 +131,11 @@ def test_no_numbered_picture_is_lost_or_taken_twice(names):
     assert sorted(name for walk in candidates(names) for name in walk) == sorted(names)
 
 
+def test_another_kind_of_file_is_told_the_kinds(tmp_path):
+    with pytest.raises(DataError, match=r"a\.flv is not a valid pickle.* end in \.avi, \.mp4"):
+        prepare_walk(put(tmp_path / "a.flv", b"FLV"))
+
+
 def test_an_npy_file_for_each_frame(tmp_path):
     (tmp_path / KEY).mkdir(parents=True)
     for number, mask in enumerate(MASKS, 5):

@@ -9,7 +9,7 @@ import pytest
 
 from ccgr_data import DataError, UsageError, transforms
 from ccgr_data.datasets import dataset_named
-from ccgr_data.interop import SequenceFolder
+from ccgr_data.interop import SequenceFolder, prepare_walk
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.sources.archives import Source, SourceEntry, open_source
 from ccgr_data.sources.reader import read_walk
@@ -168,6 +168,7 @@ def test_sustech1ks_first_form_is_read_or_its_extra_level_is_named(tmp_path):
         folder = SequenceFolder(tmp_path, **options)
         assert folder.keys == KEYS
         np.testing.assert_array_equal(folder[5]["silhouette"], aligned(KEYS[5]))
+    assert prepare_walk(tmp_path / KEYS[5], files="Sils_aligned/*").equal(folder[5]["silhouette"])
 
 
 def test_an_extra_level_above_the_subjects_is_named(tmp_path):
