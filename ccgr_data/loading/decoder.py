@@ -19,7 +19,7 @@ from ccgr_data.loading.collate import (
     PaddedClips,
     Sample,
     collate,
-    modality_fields,
+    declared,
 )
 from ccgr_data.loading.delivery import Delivery
 from ccgr_data.loading.order import Numbers
@@ -47,9 +47,8 @@ class Decoder:
     def samples(self, job: Job) -> list[Sample]:
         """Samples, before the transform."""
         modalities = self.subset.modalities
-        modality_fields.update(modalities)
         clips = self._decode(job, lambda name, lengths: ClipList(lengths, modalities[name].dtype))
-        columns = self.subset.about(job.numbers) | {n: own.tensors for n, own in clips.items()}
+        columns = self.subset.about(job.numbers) | {n: c.tensors for n, c in clips.items()}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def load(self, numbers: Numbers, seeds: Hashes) -> list[Sample]:
@@ -57,7 +56,9 @@ class Decoder:
         return list(map(self.finish, self.samples(single_job(self.subset, numbers, seeds))))
 
     def finish(self, sample: Sample) -> Sample:
-        return self.transform(sample) if self.transform else sample
+        return declared(
+            self.transform(sample) if self.transform else sample, self.subset.modalities
+        )
 
     def batch(self, job: Job, delivery: Delivery) -> Batch:
         """The same as collating the samples, but each clip is written straight into its place."""
