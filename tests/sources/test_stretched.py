@@ -116,8 +116,8 @@ def test_a_store_restores_them_as_a_folder_does(tmp_path, dataset):
     def load(**options):
         return GaitDataset(tmp_path / "store", split="all", **OPTIONS, **options)
 
-    [batch] = load(rgb_fit="frame", keys=keys[:2]).batches(2, shuffle=False)
-    np.testing.assert_array_equal(batch["rgb"], wanted[:2])
+    [batch] = load(rgb_fit="frame", keys=keys[:2]).batches(2)
+    np.testing.assert_array_equal(batch["rgb"], [wanted[keys.index(key)] for key in batch["key"]])
     for frame in load(rgb_fit="frame", frames=7)[keys[1]]["rgb"]:
         assert any(frame.equal(one) for one in wanted[1])
     with pytest.raises(UsageError, match=f"{keys[2]} .* stretched to a square, and ratios for 0"):
