@@ -61,7 +61,7 @@ def _subjects(test_set: TestSet) -> str | None:
         return None if is_whole else f"{len(present):,} subjects, where the test set has {whole:,}"
     named = set(whole or test_set.lists.test)
     if named and (others := present - named):
-        return f"{len(others):,} of the {len(present):,} subjects are not test subjects"
+        return f"{len(others):,} of the {len(present):,} subjects are outside the usual test set"
     if named > present:
         return f"a subset with {len(present):,} of the {len(named):,} test subjects"
     return None

@@ -90,7 +90,7 @@ def test_only_test_subjects_are_scored_and_the_whole_set_has_no_caveat(tmp_path)
     path = tmp_path / "partition.json"
     path.write_text(json.dumps({"TEST_SET": ["070", "075", "076"]}), "utf-8-sig")
     report = evaluate(embeddings, keys, "casia-b", partition=path)
-    assert report.caveat == "1 of the 3 subjects are not test subjects"
+    assert report.caveat == "1 of the 3 subjects are outside the usual test set"
     path.write_text(json.dumps({"TEST_SET": [75, 76]}))
     with pytest.raises(UsageError, match="leading zeros"):
         evaluate(embeddings, keys, "casia-b", partition=path)
