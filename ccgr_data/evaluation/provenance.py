@@ -105,7 +105,11 @@ class Provenance(Record):
         """How many of these subjects the model trained on, if known. Bare names are `dataset`'s."""
         if self.trained_on is None:
             return None
-        return len({qualified(subject, self.dataset) for subject in subjects} & {*self.trained_on})
+        seen, people = set(self.trained_on), _people_of(self.dataset)
+        return sum(  # a bare name may hold a colon too
+            qualified(subject, self.dataset) in seen or f"{people}:{subject}" in seen
+            for subject in set(subjects)
+        )
 
     def stamp(self) -> dict[str, str]:
         """The run's `digest` and `step`, where known, for the files that are made from it."""

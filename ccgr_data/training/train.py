@@ -69,9 +69,9 @@ def train(
         train(Recipe.paper(Mine), "runs/no-coats", filters={"excluding": "CL"})
 
     `filters` choose the training data. `validate` holds that many of its subjects out, to choose
-    the best checkpoint. `init` is a checkpoint to take the first weights from. Returns the scores,
-    or None if there are none; the reason is then on stderr. The
-    scores on each store in `test_on` are saved in the run, in a folder named after its dataset.
+    the best checkpoint. `init` is a checkpoint to take the first weights from. The scores on each
+    store in `test_on` are saved in the run, in a folder named after its dataset. Returns the scores
+    on the run's own dataset, or None if there are none; the reason is then on stderr.
     """
     if not isinstance(recipe, Recipe):
         raise UsageError(f"train takes a recipe, such as Recipe.paper(model); got {recipe!r:.80}.")

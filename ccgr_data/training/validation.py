@@ -14,7 +14,6 @@ from ccgr_data._runtime.hashing import mix
 from ccgr_data._runtime.ranks import gather
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import retrieval_scores
-from ccgr_data.evaluation.provenance import qualified
 from ccgr_data.evaluation.run.record import Run, Subjects
 from ccgr_data.training.embedding import embed_rows
 from ccgr_data.training.settings import Settings
@@ -29,7 +28,7 @@ def choose_subjects(ds: GaitDataset, count: int, seen: Subjects) -> Subjects:
     """The same for every seed and model. None is of the test split, or was `seen` before."""
     if count == 0:
         return ()
-    barred = {*seen, *(qualified(name, ds.dataset.name) for name in ds.dataset.partition.test)}
+    barred = {*seen, *map(ds.dataset.qualified, ds.dataset.partition.test)}
     free = {
         name: subject if isinstance(subject, int) else zlib.crc32(name.encode())
         for name, subject in zip(ds.qualified_subjects, ds.subjects, strict=True)

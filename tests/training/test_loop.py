@@ -7,10 +7,10 @@ from statistics import mean
 
 import pytest
 import torch
-from ccgr_data.store.partition import Partition
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ccgr_data import CCGR, DataError, UsageError
+from ccgr_data.datasets import Partition
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.ingest import ingest
 from ccgr_data.store import Location
@@ -175,7 +175,7 @@ def test_embeddings_of_subjects_that_were_trained_on_say_so_in_every_report(
 @pytest.mark.parametrize("model", ["gaitset", "gaitgl"])
 def test_python_follows_the_stores_record_as_the_command_does(tmp_path, model):
     keys = [f"{s:04d}/{walk}/L1-000" for s in (1, 2, 601, 602) for walk in ("NM1", "BG")]
-    root = make_store(tmp_path, keys, partition=Partition([], [], keys[4::2]), mini=True)
+    root = make_store(tmp_path, keys, partition=Partition(gallery=keys[4::2]), mini=True)
     report = train(tiny(model, steps=1, mini=None), tmp_path / "run", root)
     assert load_checkpoint(tmp_path / "run").recipe.optimizer == "sgd"
     assert (report.protocol, report.flatten) == ("retrieval", False)
@@ -218,7 +218,7 @@ def test_mini_gets_its_own_recipe_and_protocol(ccgr, tmp_path, has_gallery):
     subjects = (1, 2, *range(601, 607))
     views = ("L1-000", "L1-022", "L1-045", "L1-090", "L1-135", "L1-180")
     keys = [f"{s:04d}/{walk}/{views[s % 6]}" for s in subjects for walk in ("NM1", "BG")]
-    partition = Partition([], [], keys[4::2]) if has_gallery else None
+    partition = Partition(gallery=keys[4::2]) if has_gallery else None
     root, run = make_store(tmp_path, keys, partition=partition), tmp_path / "run"
     result = ccgr("train", root, *TINY, "--steps=16", "--out", run)
     recipe = load_checkpoint(run).recipe
@@ -231,7 +231,7 @@ def test_mini_gets_its_own_recipe_and_protocol(ccgr, tmp_path, has_gallery):
 def test_minis_gallery_is_not_used_on_a_dense_store(tmp_path):
     cells = [f"{walk}/{view}" for walk in ("NM1", "BG") for view in ("L1-000", "L1-090")]
     keys = [f"{subject:04d}/{cell}" for subject in (1, 2, 601, 602) for cell in cells]
-    root = make_store(tmp_path, keys, partition=Partition([], [], keys[8::4]))
+    root = make_store(tmp_path, keys, partition=Partition(gallery=keys[8::4]))
     assert train(tiny("gaitbase", steps=1), tmp_path / "run", root).protocol == "hard"
 
 

@@ -257,34 +257,3 @@ def _refused(error: Exception) -> str | None:
     """The class or function that torch would not load, which it names only in its message."""
     found = re.search(r"Unsupported global: GLOBAL ([\w.]+)", str(error))
     return found[1] if found else None
-
-
-class _Fields(dict[str, Any]):
-    @property
-    def modalities(self) -> list[str]:
-        return self["modality"].split(",")
-
-
-class Trained(NamedTuple):
-    model: nn.Module
-    recipe: Recipe
-    step: int
-    run: Any
-    seen: Any
-    checkpoint: Checkpoint
-
-
-class CheckpointFile(NamedTuple):
-    path: Path
-
-    @classmethod
-    def at(cls, location: AnyPath) -> "CheckpointFile":
-        return cls(_file_at(location))
-
-    def checkpoint(self) -> tuple[Run, dict[str, Any]]:
-        return (found := load_checkpoint(self.path)).record, found.state
-
-    def trained(self, given: Model | None = None, model_args: Any = None) -> Trained:
-        found = load_checkpoint(self.path, given, model_args)
-        run = found.run and found.run.replace(recipe=_Fields(found.run.recipe))
-        return Trained(found.build(), found.recipe, found.step, run, found.seen, found)

@@ -111,11 +111,3 @@ def _command() -> list[str]:
     program, *arguments = map(without_secrets, sys.argv)
     is_ours = Path(program).name == "ccgr" or Path(program).parent.name == "ccgr_data"
     return ["ccgr", *arguments] if is_ours else [program]
-
-
-def read_run_json(folder: Path) -> dict[str, str]:
-    return json.loads(path.read_text()) if (path := folder / ".embedded").exists() else {}
-
-
-def update_run_json(folder: Path, **fields: object) -> None:
-    _update_file(folder / ".embedded", json.dumps(fields).encode())

@@ -12,7 +12,7 @@ from ccgr_data.training.distributed import on_first_rank, print_on_rank0
 from ccgr_data.training.optim import rate_factor
 from ccgr_data.training.recipe import Recipe
 from ccgr_data.training.run.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from ccgr_data.training.run.code import UserCode, checked, is_test_transform, with_fingerprint
+from ccgr_data.training.run.code import UserCode, with_fingerprint
 from ccgr_data.training.run.folder import (
     copy_sources,
     kept_checkpoint,
@@ -137,10 +137,3 @@ def _new_schedule(old: Recipe, new: Recipe, step: int) -> str:
         return f"{growth} Its schedule is unchanged, so the rate stays at {now:.3g}."
     before, after = (",".join(map(str, recipe.drops)) or "no step" for recipe in (old, new))
     return f"{growth} Its rate now drops at {after} instead of {before}, so {rates}."
-
-
-def check_embedding_code(trained: Any, settings: Any, *, code_changed: bool) -> Run | None:
-    run = checked(trained.checkpoint, code_changed=code_changed).run
-    if run and "test_transform" in run.code and not is_test_transform(run, settings.test_transform):
-        raise UsageError("The run was tested with another test_transform.")
-    return run
