@@ -15,10 +15,13 @@ import numpy as np
 import pytest
 import torch
 
+from ccgr_data import CCGR
 from ccgr_data.evaluation import load_embeddings, load_report
+from ccgr_data.ingest import ingest
 from ccgr_data.studies import compare
 from ccgr_data.training import load_model, read_log
 from ccgr_data.training.run.checkpoint import load_checkpoint
+from tests import trees
 from tests.training.helpers import edit, make_store
 
 TRAIN = ["train", "store", "--batch=2x2", "--frames=3", "--log-every=1", "--device=cpu"]
@@ -97,6 +100,19 @@ def test_a_killed_run_resumes_on_its_own_sequences(ccgr, release, gained):
 
     edit("pooling.py", "amax", "amin")  # from now on it has a fingerprint
     assert "the model gives another embedding" in ccgr(*command("mine")).err
+
+
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_an_old_run_resumes_only_on_data_that_it_can_recognise(ccgr, release):
+    for sample in CCGR("store", split="all"):
+        trees.put(Path("tree"), sample["key"], "silhouette", sample["silhouette"].numpy())
+    Path("store").rename("old")
+    ingest("tree", "store")
+    ingest("old", "copy")
+    longer = command("base", "--steps=3", "--no-score")
+    assert "ccgr ingest OLD_STORE --to NEW_STORE" in " ".join(ccgr(*longer).err.split())
+    assert ccgr("train", "copy", *longer[2:]).code == 0
+    assert ccgr(*longer).code == 0  # it now has a digest of the contents
 
 
 @with_a_users_model

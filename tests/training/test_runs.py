@@ -1,14 +1,10 @@
 import errno
-import hashlib
-import json
 import os
 import shutil
-import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import torch
 from filelock import FileLock
@@ -30,15 +26,8 @@ def files(folder):
 
 @pytest.fixture(scope="module")
 def old_store(walkers, tmp_path_factory):
-    """The store that the old checkpoints trained on: zstd members, and an index in format 2."""
+    """The store that the old checkpoints trained on: it had zstd members."""
     ingest([walkers.parent / "tree"], folder := tmp_path_factory.mktemp("zstd"), codec="zstd")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    entry = manifest["modalities"]["silhouette"]["index"]
-    path = folder / entry["path"]
-    pq.write_table(pq.read_table(path).drop_columns("content_checksum"), path)
-    data = path.read_bytes()
-    entry.update(size=len(data), sha256=hashlib.sha256(data).hexdigest(), checksum=zlib.crc32(data))
-    (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
 
 
@@ -196,14 +185,3 @@ def test_torchs_older_format_and_numpy_scalars_are_sound(tmp_path, is_zip):
     contents = torch.load(FORMAT_2) | {"scheduler": {"lr": np.float64(0.1), "n": np.int32(2)}}
     torch.save(contents, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
     assert load_checkpoint(tmp_path / "a.pt").state["scheduler"] == {"lr": 0.1, "n": 2}
-
-
-def test_an_old_run_resumes_only_on_data_that_it_can_recognise(walkers, old_store, tmp_path):
-    (run := tmp_path / "run").mkdir()
-    shutil.copy(FORMAT_1, run / "checkpoint.pt")
-    recipe = tiny(width=1 / 128, steps=3)
-    with pytest.raises(UsageError, match="ccgr ingest OLD_STORE --to NEW_STORE"):
-        train(recipe, run, walkers)
-    ingest([old_store], tmp_path / "copy")
-    train(recipe, run, tmp_path / "copy", settings=UNSCORED)
-    train(recipe, run, walkers, settings=UNSCORED)  # it now has a digest of the contents

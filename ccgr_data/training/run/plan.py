@@ -157,6 +157,8 @@ def _with_data(
         data=_sequence_ids(training_set),
         validation_data=None if validation_set is None else _sequence_ids(validation_set),
     )
+    if latest and latest.record.subjects != run.subjects:
+        raise _other_data(latest, "the subjects have other names", run.root)
     if latest and latest.record.data_digest not in ("", run.data_digest):
         raise _other_data(latest, "some have changed", run.root)
     return run, training_set, validation_set
