@@ -16,7 +16,7 @@ from ccgr_data.datasets import (
     find_protocol,
     read_partition,
 )
-from ccgr_data.datasets.ccgr import CCGR, EASY, HARD, RETRIEVAL
+from ccgr_data.datasets.ccgr import CCGR, CCGR_MINI, EASY, HARD, RETRIEVAL
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation.keys import as_texts
 
@@ -50,9 +50,9 @@ def scoring_options(
     filters, lists = filters or {}, dataset.partition
     if is_ccgr(dataset.name):
         one_probe = any(preset in DRAWS for preset in filters.get("preset", ()))
-        gallery = None if one_probe else list(lists.gallery) or None
+        gallery = list(lists.gallery) if dataset.name == CCGR_MINI.name and not one_probe else []
         unlisted = replace(dataset, partition=Partition())
-        return {"dataset": unlisted, "gallery": gallery, "one_probe": one_probe}
+        return {"dataset": unlisted, "gallery": gallery or None, "one_probe": one_probe}
     # The lists name sequences of the test subjects, and so say nothing of the training split.
     on_training_split = "train" in filters.get("split", ())
     lists = Partition() if on_training_split else lists.model_copy(update={"train": ()})

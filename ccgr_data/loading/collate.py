@@ -18,7 +18,6 @@ from ccgr_data.modalities.base import Array, Shape
 Sample = dict[str, Any]
 Batch = dict[str, Any]
 
-modality_fields: set[str] = set()
 _memory = PerProcess(partial(Memory, largest_reused=2**26))  # it lasts as long as the process
 
 

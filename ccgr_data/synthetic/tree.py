@@ -54,6 +54,7 @@ def _write_walker(folder: Path, seed: int, rgb_views: Collection[str], walker: W
             camera = view.folder.removesuffix(".avi")
             arrays = recording.sequence(view, rgb=every_view and view.name in rgb_views)
             for tag, values in arrays.items():
-                name = f"001-{camera}rgb_f" if tag == "rgb" else f"{camera}{tag}"
-                with (place / f"{name}-{walker.subject}-{walk.folder}.pkl").open("wb") as file:
+                with (place / f"{camera}{tag}-{walker.subject}-{walk.folder}.pkl").open(
+                    "wb"
+                ) as file:
                     pickle.dump(values, file, protocol=5)

@@ -22,7 +22,7 @@ def contents(folder):
 def test_the_layout_is_the_full_downloads(tree):
     files = sorted((tree / "601/BG1/90_3.avi").iterdir())
     assert [path.name for path in files] == [
-        "001-90_3rgb_f-601-BG1.pkl",
+        "90_3rgb-601-BG1.pkl",
         "90_3par-601-BG1.pkl",
         "90_3pose-601-BG1.pkl",
         "90_3sil-601-BG1.pkl",
