@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -31,8 +31,15 @@ from ccgr_data.store.format.manifest import Gap
 _MOST_THREADS = 8
 
 
+class _Listing(NamedTuple):
+    keys: list[str]
+    walks: list[Walk]
+    ignored: int
+    synthetic: bool
+
+
 class SequenceFolder(Dataset[Sample]):
-    """Walks in `<subject>/<condition>/<view>/` folders, each a pickle or a picture for each frame.
+    """Walks in `<subject>/<condition>/<view>/` folders, each a pickle, a video or a file a frame.
 
         folder = SequenceFolder("CASIA-B", partition="CASIA-B.json")
         folder[0]   # {"key": "075/bg-01/000", "subject": "075", ..., "silhouette": (T, 64, 64)}
@@ -74,7 +81,24 @@ class SequenceFolder(Dataset[Sample]):
             raise DataError(
                 f"{partition} needs a list named TEST_SET, of the test subjects' folders."
             )
-        self._list()
+        self._listed: _Listing | None = None
+        if modality or not dataset:  # else a model may yet choose other files than silhouettes
+            self._listing()
+
+    @property
+    def keys(self) -> list[str]:
+        """Every walk's key, `subject/condition/view`, in the order of indexing."""
+        return self._listing().keys
+
+    @property
+    def ignored(self) -> int:
+        """How many files belong to no walk."""
+        return self._listing().ignored
+
+    @property
+    def synthetic(self) -> bool:
+        """Whether the folder has a file named `SYNTHETIC.txt`."""
+        return self._listing().synthetic
 
     @property
     def modality(self) -> str:
@@ -111,7 +135,7 @@ class SequenceFolder(Dataset[Sample]):
                     f"Leave {name} out, and the model's is used."
                 )
         if new.modality != self.modality:
-            new._list()  # other files count
+            new._listed = None  # other files count
         return new
 
     def __len__(self) -> int:
@@ -120,7 +144,7 @@ class SequenceFolder(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         key = self.keys[index]
-        frames = as_tensor(self._reader, self._reader.read(self._walks[index]))
+        frames = as_tensor(self._reader, self._reader.read(self._listing().walks[index]))
         names = dict(zip(("subject", "condition", "view"), key.split("/"), strict=True))
         return {"key": key, **names, self.modality: frames}
 
@@ -150,7 +174,7 @@ class SequenceFolder(Dataset[Sample]):
     def contents_digest(self) -> str:
         """A digest of the keys and of their files' bytes, wherever the folder is."""
         digest, threads = hashlib.sha256("\n".join(self.keys).encode()), min(cores(), _MOST_THREADS)
-        for part in read_ahead(_digest_of, self._walks, threads, 2 * threads):
+        for part in read_ahead(_digest_of, self._listing().walks, threads, 2 * threads):
             digest.update(part)
         return digest.hexdigest()[:16]
 
@@ -170,7 +194,9 @@ class SequenceFolder(Dataset[Sample]):
         if faults:
             stderr.print(f"Bad files left out: {len(faults):,}.{lines}")
 
-    def _list(self) -> None:
+    def _listing(self) -> _Listing:
+        if self._listed:
+            return self._listed
         test = set(self.partition.test)
         tree = list_tree(
             [Source(self.path)],
@@ -184,11 +210,9 @@ class SequenceFolder(Dataset[Sample]):
             self._check_subjects(test, tree.subjects)
         self._report(tree.faults)
         walks = tree.walks.get(self.modality, {})
-        self._walks = list(walks.values())
-        #: Every walk's key, `subject/condition/view`, in the order of indexing.
-        self.keys = list(walks)
-        #: How many files belong to no walk.
-        self.ignored = len(tree.ignored)
+        is_synthetic = any(tree.synthetic)
+        self._listed = _Listing(list(walks), list(walks.values()), len(tree.ignored), is_synthetic)
+        return self._listed
 
     def _check_subjects(self, test: Set[str], present: Set[str]) -> None:
         """A test subject may be missing. One that is only spelled differently would be lost."""

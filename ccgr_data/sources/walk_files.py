@@ -76,12 +76,11 @@ def choose_one(folder: str, names: Sequence[str], *, chosen: bool = False) -> Fi
         lines.append(f"\n    {files[0]}{more}" + f": {pattern!r}" * bool(pattern))
     everything = [name for files in found for name in files]
     whole = f"*{ending(everything[0])}"
-    one_walk = f" If all are frames of one walk, the pattern is {whole!r}."
+    is_one_walk = _selects(whole, names, everything)
+    hint = f" If all are frames of one walk, the pattern is {whole!r}." if is_one_walk else ""
     raise UsageError(
         f"{folder} has {len(found):,} candidates for its walk, such as several people or kinds "
-        f"of data:{''.join(lines)}\nChoose one by giving its pattern as files= (--files)."
-        + one_walk
-        * _selects(whole, names, everything)
+        f"of data:{''.join(lines)}\nChoose one by giving its pattern as files= (--files).{hint}"
     )
 
 

@@ -37,7 +37,7 @@ class Claim(NamedTuple):
 
 
 def pack(entries: Iterable[SourceEntry]) -> bytes:
-    """Entries in about 15 bytes each, since a dataset may have 20 million pictures."""
+    """Entries in a few dozen bytes each, since a dataset may have 20 million pictures."""
     text = "\0".join(f"{e.name}\0{e.size}\0{e.stamp}\0{e.place}" for e in entries)
     return bytes(lz4.block.compress(os.fsencode(text)))
 

@@ -90,6 +90,7 @@ def test_ccpgs_second_tree_gives_the_rgb_and_its_ratios(tmp_path, order):
     roots = {modality: found[KEYS[0]].source.path for modality, found in walks.items()}
     assert roots == {"silhouette": first, "rgb": second, "ratios": second}
     assert not walks["rgb"][KEYS[0]].stretched
+    assert SequenceFolder(second, dataset="ccpg").prepared(modality="rgb").keys == KEYS
 
 
 def test_trees_whose_files_have_the_same_names(tmp_path):
@@ -123,6 +124,7 @@ def test_archives_give_what_their_folder_gives(tmp_path, form):
     assert (list(tree.walks["silhouette"]), tree.synthetic) == (KEYS[2:4], {True})
     assert tree.subjects == {"075", "076", "100"}
     np.testing.assert_array_equal(read(tree, KEYS[2]), transforms.align(raw_masks()))
+    assert SequenceFolder(tmp_path / "data").synthetic
     assert is_tree(open_source(archive))
     assert not is_tree(open_source(tmp_path / "data/CASIA-B/075"))
 
