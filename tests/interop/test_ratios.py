@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from ccgr_data import CCGR, UsageError
-from ccgr_data.catalog.selection import Selection
 from ccgr_data.ingest import ingest
 from ccgr_data.interop.opengait import DataSet
 from ccgr_data.roots import open_store
@@ -123,7 +122,7 @@ def test_ratios_disturb_no_default(source, tmp_path):
     ingest(source, tmp_path / "store")
     store, checked = open_store(tmp_path / "store"), verify(tmp_path / "store")
     assert list(store.shards) == ["rgb", "ratios"]
-    assert len(store.codes()) == summarize(store, Selection()).sequences == 1
+    assert len(store.codes()) == summarize(store, store.selection()).sequences == 1
     assert (checked.ok, checked.unequal_lengths) == (True, 0)
 
 
