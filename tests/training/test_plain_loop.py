@@ -75,7 +75,8 @@ def test_one_rank(network, store, tmp_path):
     assert_same(weights(tmp_path / "resumed"), weights(tmp_path / "plain"))
 
     run(network, store, tmp_path / "validated", validate=2)
-    subjects = load_checkpoint(tmp_path / "validated").run.subjects
+    trained_on = load_checkpoint(tmp_path / "validated").run.subjects
+    subjects = [name.removeprefix("ccgr:") for name in trained_on]
     expected = zoo.plain_loop(network, store, subjects).state_dict()
     assert_same(weights(tmp_path / "validated"), expected, tolerance)
 
