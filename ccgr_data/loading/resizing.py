@@ -17,7 +17,7 @@ from ccgr_data.store.format.members import Member
 class Resizer:
     def __init__(self, store: Store, name: str, fit: Fit) -> None:
         self._store, self._modality, self._fit = store, store.modalities[name], fit
-        self._is_stretched = store.contents(name).stretched
+        self._is_stretched = store.is_stretched(name)
         has_ratios = self._is_stretched and "ratios" in store.shards
         self._ratios = store.rows("ratios") if has_ratios else None
 

@@ -100,6 +100,10 @@ class Store:
             raise UsageError(f"{self.location} has no {modality}. It has: {present}.")
         return self.manifest.modalities[modality]
 
+    def is_stretched(self, modality: str) -> bool:
+        """Whether its square arrays are crops that were stretched, as any beside ratios are."""
+        return self.contents(modality).stretched or "ratios" in self.shards
+
     def codec(self, modality: str) -> Codec:
         return CODECS[self.contents(modality).codec]
 
@@ -226,15 +230,14 @@ class Store:
     ) -> Array:
         """The picked frames of one member, or all of them. The result may be read-only.
 
-        `out` and `ratios` are used only for a video, as `decode_video` describes.
+        `fit`, `out` and `ratios` are used only for a video, as `decode_video` describes.
         """
         declared = self.modalities[modality]
         with self.naming(modality, code):
             if declared.may_be_video and is_video(member):
                 numbers = range(frames) if picks is None else picks.tolist()
                 return decode_video(member, numbers, fit, frames=frames, out=out, ratios=ratios)
-            clip = decode_clip(declared, member, self.codec(modality), frames, picks)
-        return declared.resize(clip, fit) if fit else clip
+            return decode_clip(declared, member, self.codec(modality), frames, picks)
 
     def spans(self, modality: str, rows: Rows) -> list[Span]:
         """Where the rows' members are."""

@@ -59,7 +59,7 @@ class Contents(Record):
     codec: str = Field(description="How its arrays are compressed.")
     derived: Description | None = Field(default=None, description="Null for a built-in modality.")
     stretched: bool = Field(
-        default=False, description="Whether its square arrays are crops that were stretched."
+        default=False, description="Whether its files were known to be crops stretched to a square."
     )
     index: Index
     shards: tuple[Shard, ...] = Field(min_length=1)

@@ -20,8 +20,6 @@ def upgrade_manifest(document: dict[str, Any]) -> dict[str, Any]:
     document = deepcopy(document)
     document["partition"] = {"gallery": document.pop("gallery", ())}
     with suppress(LookupError, TypeError, AttributeError):  # validation then names the damage
-        if document["modalities"].keys() >= {"rgb", "ratios"}:  # from OpenGait's script
-            document["modalities"]["rgb"]["stretched"] = True
         for contents in document["modalities"].values():
             contents.setdefault("codec", "zstd")
             for shard in contents["shards"]:
