@@ -35,8 +35,8 @@ def load(reference: str) -> Any:
     if not hasattr(module, name):
         raise UsageError(f"{place} defines no {name!r}.")
     for kind in getattr(found := getattr(module, name), "__mro__", ()):
-        if own := module_of(kind):
-            _modules[kind] = own
+        if home := module_of(kind):
+            _modules[kind] = home
     return found
 
 

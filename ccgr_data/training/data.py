@@ -88,7 +88,7 @@ def frame_shapes(ds: GaitDataset, *, transformed: bool, what: str) -> Shapes:
     first = ds[ds.table["key"][0].as_py()]
     if absent := [name for name in ds.modalities if name not in (first or ())]:
         raise UsageError(f"A transform returns the sample as a dict, but {absent[0]} is missing.")
-    return {name: tuple(own.crop(first[name]).shape[1:]) for name, own in ds.modalities.items()}
+    return {name: tuple(kind.crop(first[name]).shape[1:]) for name, kind in ds.modalities.items()}
 
 
 def _size(shape: tuple[int, ...]) -> str:

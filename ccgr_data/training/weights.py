@@ -68,7 +68,7 @@ def load_weights(
     model: nn.Module, state: Mapping[str, Any], source: object, keep: Iterable[str] = ()
 ) -> None:
     """Load a checkpoint's weights, except the keys in `keep`. Unsaved parts must match."""
-    name, own, weights = type(model).__name__, model.state_dict(), copy(state["model"])
+    name, built, weights = type(model).__name__, model.state_dict(), copy(state["model"])
     if expected := state.get("unsaved"):
         rebuilt = unsaved_digests(model)
         if changed := [part for part in expected if rebuilt.get(part) != expected[part]]:
@@ -76,8 +76,8 @@ def load_weights(
                 f"{source} leaves out {changed[0]}, and the {changed[0]} that {name} builds now "
                 "differs from the one that it was trained with. Build it from the same weights."
             )
-        weights.update({key: own[key] for part in expected for key in _keys_of(part, own)})
-    weights.update({key: own[key] for key in keep})
+        weights.update({key: built[key] for part in expected for key in _keys_of(part, built)})
+    weights.update({key: built[key] for key in keep})
     # Extra state is copied, so that two models never share it.
     weights.update({key: deepcopy(v) for key, v in weights.items() if not isinstance(v, Tensor)})
     try:

@@ -149,6 +149,8 @@ def test_a_script_counts_by_what_its_model_refers_to(ccgr, store, project):
     out = processes.python("job.py", store, "--secret=hush-hush")
     assert "the model gives another embedding and loss" in out
     assert ccgr("embed", "run", "--model=job.py:Mine", "--out=a.npz").code == 0
+    edit("job.py", "** POWER", "** POWER * 1")
+    assert "changed in Mine" in ccgr("embed", "run", "--model=job.py:Mine", "--out=a.npz").err
     first, second = summary("run")["jobs"]
     assert first["command"] == "job.py"
     assert (second["first_step"], second["precision"], second["ranks"]) == (3, "float32", 1)

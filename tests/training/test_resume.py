@@ -65,7 +65,8 @@ def test_init_keeps_the_classifier_only_for_the_same_subjects(crowd, tmp_path, s
     assert kept == (subjects == [1, 2, 3])
     assert set(load_checkpoint(second).seen.real) == {f"ccgr:000{s}" for s in (1, 2, 3, *subjects)}
 
-    shutil.rmtree(first)
+    moved = {"init": first.rename(tmp_path / "moved")}
+    train(tiny(seed=1, **STILL), second, crowd, **options | moved)
     train(tiny(seed=1, **STILL | {"steps": 2}), second, crowd, **options)
     assert load_checkpoint(second).state["step"] == 2
 

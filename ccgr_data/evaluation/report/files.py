@@ -46,7 +46,7 @@ def read_run(folder: Path) -> Run | None:
     try:
         fields = json.loads(path.read_bytes())
         return from_run_json(fields) if "recipe" in fields else None  # other tools use the name too
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, AttributeError):
         raise DataError(
             f"{path} is damaged, or was written by a later release. Repeat the command that "
             "trained the run, which writes it again."

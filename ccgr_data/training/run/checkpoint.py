@@ -199,7 +199,7 @@ def _record_in(contents: Any, path: Path) -> tuple[Run, Recipe]:
         )
     try:
         return upgrade.from_checkpoint(contents), Recipe.model_validate(contents["run"]["recipe"])
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise DataError(f"{path} is damaged: its record of the run cannot be read.") from error
 
 

@@ -213,14 +213,12 @@ def _edit(old: SourceHash | None, new: Source | None) -> str | None:
         return None if before == after else f"was {before}, now {after}"
     gone = [name for name, digest in old.files.items() if digest not in new.files.values()]
     edited = [name for name in gone if new.hash_of(name) not in (None, old.files[name])]
-    is_redefined = old.definitions != new.definitions
-    if gone and is_redefined:
-        edited += [name for name, digest in new.files.items() if digest not in old.files.values()]
-    if edited:
-        return f"has changed in {', '.join(dict.fromkeys(edited))}"
-    return (
-        f"has changed in {after}" if is_redefined and old.definitions and new.definitions else None
-    )
+    if old.definitions != new.definitions and not edited:
+        if gone:  # edited and renamed
+            edited = [name for name, one in new.files.items() if one not in old.files.values()]
+        elif old.definitions and new.definitions:
+            edited = [after]
+    return f"has changed in {', '.join(edited)}" if edited else None
 
 
 def _hash_of(source: Source) -> SourceHash:

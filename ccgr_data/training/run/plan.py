@@ -106,13 +106,15 @@ def plan_job(
 def _start(
     init: AnyPath | None, recipe: Recipe, earlier: Run | None
 ) -> tuple[InitCheckpoint | None, Checkpoint | None]:
-    """A run that resumes does not need the checkpoint that it started from."""
+    """A run that resumes does not need the checkpoint that it started from, and that may move."""
     if init is None:
         return None, None
-    if earlier and earlier.start and earlier.start.path == str(user_path(init).resolve()):
-        return earlier.start, None
+    recorded = earlier.start if earlier else None
+    if recorded and recorded.path == str(user_path(init).resolve()):
+        return recorded, None
     checkpoint = load_checkpoint(init, recipe.network(), recipe.model_args, shared=True)
-    return on_first_rank(lambda: checkpoint.as_init(init)), checkpoint
+    start = on_first_rank(lambda: checkpoint.as_init(init))
+    return recorded if recorded and recorded.digest == start.digest else start, checkpoint
 
 
 def _with_data(
