@@ -4,24 +4,29 @@
     python -m benchmarks.learning walkers biggergait
 
 Each is scored untrained, trained, and trained on labels that have nothing to do with the clips.
-Training should gain rank-1 easy, and shuffled labels under half as much. Exits with 1 on a miss.
+Training should gain rank-1, and shuffled labels under half as much. Exits with 1 on a miss. The
+figure is rank-1 easy on CCGR, and on another dataset the mean over its protocol's probe sets.
 The root `walkers` is a new store with the RGB of 24 + 16 synthetic walkers.
 """
 
 import argparse
+import re
 import sys
 import tempfile
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ccgr_data import CCGR, synthetic
+from ccgr_data import GaitDataset, synthetic
 from ccgr_data.evaluation import load_embeddings
 from ccgr_data.ingest import ingest
+from ccgr_data.loading import open_dataset
+from ccgr_data.roots import open_store
 from ccgr_data.training import (
     Recipe,
     Settings,
@@ -36,8 +41,8 @@ from ccgr_data.training import (
 class ShortRun(NamedTuple):
     changes: Mapping[str, Any]  #: of the recipe, so that a few minutes on a CPU are enough
     target: float  #: the gain that it should reach
-    filters: Mapping[str, Any] = {"preset": "A"}
-    test_options: Mapping[str, Any] = {}  #: more arguments for the test set's `CCGR`
+    filters: Mapping[str, Any] = {"preset": "A"}  #: on CCGR
+    test_options: Mapping[str, Any] = {}  #: more arguments for the test set
 
 
 _RGB = {"rgb_size": (112, 56), "rgb_fit": "frame"}
@@ -61,7 +66,7 @@ SHORT_RUNS = {
 }
 
 
-def with_shuffled_labels(recipe: Recipe, ds: CCGR, device: str, steps: int) -> nn.Module:
+def with_shuffled_labels(recipe: Recipe, ds: GaitDataset, device: str, steps: int) -> nn.Module:
     """The model after `steps` steps in which each batch's labels are made up."""
     subjects, sequences = recipe.batch
     torch.manual_seed(recipe.seed)
@@ -77,21 +82,28 @@ def learns(name: str, root: str, folder: Path, steps: int | None, seed: int, dev
     changes = {"batch": (8, 4), "steps": 900, **run.changes} | ({"steps": steps} if steps else {})
     drops = [max(1, changes["steps"] * 7 // 9)]
     recipe = Recipe.paper(name, mini=False, drops=drops, seed=seed, **changes)
-    ds = training_data(recipe, root, **run.filters)
-    test_set = CCGR(root, modality=recipe.modality, split="test", **run.filters, **run.test_options)
+    is_ccgr = open_store(root).dataset.name == "ccgr"
+    filters = run.filters if is_ccgr else {}
+    ds = training_data(recipe, root, **filters)
+    test_set = open_dataset(
+        root, modality=recipe.modality, split="test", **filters, **run.test_options
+    )
 
     def score(what: str, model: nn.Module) -> float:
         embed_model(model, test_set, folder / "test.npz", device=device, precision="float32")
-        report = load_embeddings(folder / "test.npz").evaluate("easy", device=device)
-        print(f"  {what:<17}{report.rank1_easy:5.1f}", flush=True)
-        return report.rank1_easy
+        report = load_embeddings(folder / "test.npz").evaluate(
+            "easy" if is_ccgr else None, device=device
+        )
+        rank1 = fmean(v for k, v in report.headline.items() if re.fullmatch(r"rank1([ _].*)?", k))
+        print(f"  {what:<17}{rank1:5.1f}", flush=True)
+        return rank1
 
     kind = "synthetic sequences" if test_set.synthetic else "sequences"
     people = len(test_set.subjects)
-    print(f"{name}: rank-1 easy on {len(test_set):,} {kind} of {people} unseen subjects")
+    print(f"{name}: rank-1 on {len(test_set):,} {kind} of {people} unseen subjects")
     untrained = score("untrained", with_shuffled_labels(recipe, ds, device, 0))
     settings = Settings(device=device, precision="float32", log_every=recipe.steps, score=False)
-    train(recipe, folder / name, root, filters=run.filters, settings=settings)
+    train(recipe, folder / name, root, filters=filters, settings=settings)
     gain = score("trained", load_model(folder / name)) - untrained
     control = with_shuffled_labels(recipe, ds, device, recipe.steps)
     control_gain = score("shuffled labels", control) - untrained

@@ -25,8 +25,9 @@ def command(
 ) -> None:
     """Train one of the paper's baselines or your own model, then score it.
 
-    The same command resumes a run. Filters choose the training data. The score is on the whole
-    test split, or with a preset from A to C, on that preset's.
+    The store's dataset decides the recipe and the protocol. The same command resumes a run.
+    Filters choose the training data. The score is on the whole test split, or with a preset from
+    A to C, on that preset's.
     For several GPUs: torchrun --nproc-per-node gpu -m ccgr_data train
     """
     from ccgr_data._runtime.ranks import current_rank

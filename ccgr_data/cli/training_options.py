@@ -25,7 +25,7 @@ from ccgr_data.training import Recipe, Settings
 from ccgr_data.training.models.registry import BUILT_IN
 from ccgr_data.training.recipe import ALIASES
 
-_PANEL = "Recipe (the defaults are the paper's)"
+_PANEL = "Recipe (the defaults are the model's, on the store's dataset)"
 _FIELDS = {name: field for name, field in Recipe.model_fields.items() if field.description}
 _SETTINGS = [field for field in dataclasses.fields(Settings) if "description" in field.metadata]
 

@@ -303,7 +303,11 @@ def _changed(values: dict[str, Any], given: RecipeValues) -> dict[str, Any]:
         drops = (drop * steps // values["steps"] for drop in values["drops"])
         following["drops"] = tuple(drop for drop in drops if drop > 0)
     if changes.get("augment") is False:
-        changes["augmentation"] = "warp"
+        if changes.get("augmentation", "warp") != "warp":
+            raise UsageError(
+                f"augment is off, so leave out augmentation={changes['augmentation']!r}."
+            )
+        following["augmentation"] = "warp"
     elif "augmentation" in changes:
         following["augment"] = True
     if changes.get("ordered") is False:

@@ -178,6 +178,8 @@ def test_one_cycle_follows_torchs():
         ({"batch": (1, 16)}, "batch: .*2; got 1"),
         ({"dataset": "ccpg", "mini": True}, "Give only one"),
         ({"augmentation": "blur"}, "augmentation: .*got 'blur'"),
+        ({"augmentation": "erase", "augment": False}, "augment is off"),
+        ({"model": "deepgaitv2", "model_args": 4}, "model_args: "),
         ({"steps": 0}, "steps: .*got 0"),
         ({"rate": float("inf")}, "rate: "),
         ({"widht": 0.5}, "widht: "),
