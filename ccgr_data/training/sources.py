@@ -82,16 +82,15 @@ def _folder(given: SequenceFolder, model: nn.Module, threads: int | None) -> Sam
     name, options = f"the folder {ds.path.resolve().name}", {}
     if ds.dataset:
         name = ds.dataset.name
-        options = scoring_options(
-            replace(ds.dataset, partition=ds.partition or ds.dataset.partition)
-        )
+        partition = ds.partition or ds.dataset.partition
+        options = scoring_options(replace(ds.dataset, partition=partition))
     subjects = {key.partition("/")[0] for key in ds.keys}
     return SampleSource(
         ds.samples(threads=threads),
         len(ds),
         {ds.modality: MODALITIES[ds.modality]},
         may_skip=ds.skip_bad,
-        options=options,
+        options=options | {"synthetic": ds.synthetic},
         where={"dataset": name, "root": str(ds.path)},
         subjects=list(map(ds.dataset.qualified, subjects)) if ds.dataset else (),
         contents=lambda: {f"{ds.modality} files": ds.contents_digest()},  # not a store's digest

@@ -106,6 +106,16 @@ def test_a_run_takes_its_datasets_recipe_and_protocol(ccgr, name, tmp_path):
     assert (from_folder.headline, from_folder.seen_subjects) == (load_report(run).headline, 0)
 
 
+def test_a_synthetic_folder_with_only_rgb_is_read_as_the_model_needs(ccgr, walkers, tmp_path):
+    recipe = Recipe.paper(mine.Colours, batch=(2, 2), frames=2, steps=1)
+    train(recipe, run := tmp_path / "run", walkers, settings=Settings(score=False))
+    put(tmp_path / "tree/100/U0_D0/01_1/01_1-aligned-rgbs.pkl", (2, 64, 32, 3))
+    (tmp_path / "tree/SYNTHETIC.txt").touch()
+    folder = ["--folder", tmp_path / "tree", "--dataset=ccpg", "--out", tmp_path / "a.npz"]
+    assert ccgr("embed", run, "--model=tests.training.mine:Colours", *folder).code == 0
+    assert load_embeddings(tmp_path / "a.npz").synthetic
+
+
 def test_grews_probes_are_embedded_for_its_submission(ccgr, tmp_path):
     train(tiny(steps=1), tmp_path / "run", make_dataset(tmp_path, "grew"))
     ccgr("evaluate", tmp_path / "run", "--submission", tmp_path / "out.csv")
