@@ -2,17 +2,18 @@
 
     python -m benchmarks.rgb VIDEOS [SECTION...] [--keep FOLDER] [--small]
 
-VIDEOS is a folder with AVIs of person crops on black, as CCGR-Mini's are. It runs on Linux, and
-needs `pip install opencv-python-headless`.
+VIDEOS is a folder with AVIs of person crops on black, as CCGR-Mini's are. It runs on Linux.
 """
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -20,17 +21,16 @@ from pathlib import Path
 import av
 import cv2
 import numpy as np
-import torch
 
 from benchmarks.gil import share_under_the_gil
-from benchmarks.harness import drain, forever, judge, judge_speed, per_item, race, show
+from benchmarks.harness import drain, judge, judge_speed, per_item, show, take_turns
 from ccgr_data import CCGR, Frames, catalog
 from ccgr_data.ingest import ingest
 from ccgr_data.modalities import RGB_FITS, Fit
 from ccgr_data.store.format.video import count_frames, decode_video
 
 HEIGHT, WIDTH, CLIP, CORES = 256, 128, 30, 2
-TARGETS = {"frame": 1.8, "person": 1.5, "stretch": 1.5}
+TARGET = 1.15  # times as fast as OpenCV
 
 # Loads a few small batches in a process of its own, and prints its peak memory in kB.
 _PEAK_MEMORY = """
@@ -51,7 +51,7 @@ class Inputs:
         self._given = sorted(videos.resolve().rglob("*.avi"))[:128]
         self._given = [path for path in self._given if path.is_file()]
         self._folder = folder.resolve() / ("small" if small else "usual")
-        self.batch, self.batches, self.rounds = (2, 2, 1) if small else (32, 10, 3)
+        self.batch, self.batches, self.rounds = (2, 2, 1) if small else (32, 6, 5)
 
     def videos(self, kind: str) -> list[Path]:
         """`given`; `720p`, the first on a 1280 x 720 canvas; `long`, the first 20 times over."""
@@ -122,45 +122,41 @@ IN_OPENCV = {
 }
 
 
-class OpenCVClips(torch.utils.data.Dataset):
+def _read_clip(
+    path: Path, fit: str, ordered: bool, seek: bool, seed: int, clip: np.ndarray
+) -> None:
     """It converts only the picked frames, stops at the last, and with `seek` jumps to the first."""
-
-    def __init__(self, videos: list[Path], fit: str, ordered: bool, seek: bool = False) -> None:
-        self._videos, self._fit, self._ordered, self._seek = videos, fit, ordered, seek
-
-    def __len__(self) -> int:
-        return 2**20
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        capture, rng = (
-            _capture(self._videos[index % len(self._videos)]),
-            np.random.default_rng(index),
-        )
-        length = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
-        if self._ordered:
-            picks = rng.integers(length - CLIP + 1) + np.arange(CLIP)
-        else:
-            picks = rng.choice(length, CLIP, replace=False)
-        places = {number: place for place, number in enumerate(picks.tolist())}
-        clip = np.empty((CLIP, 3, HEIGHT, WIDTH), np.uint8)
-        if start := min(places) if self._seek else 0:
-            capture.set(cv2.CAP_PROP_POS_FRAMES, start)
-        for number in range(start, max(places) + 1):
-            capture.grab()
-            if number in places:
-                cv2.split(
-                    IN_OPENCV[self._fit](capture.retrieve()[1]), list(clip[places[number], ::-1])
-                )
-        return clip
+    capture, rng = _capture(path), np.random.default_rng(seed)
+    length = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
+    if ordered:
+        picks = rng.integers(length - CLIP + 1) + np.arange(CLIP)
+    else:
+        picks = rng.choice(length, CLIP, replace=False)
+    slots, frame = dict(zip(picks.tolist(), clip, strict=True)), None
+    if start := min(slots) if seek else 0:
+        capture.set(cv2.CAP_PROP_POS_FRAMES, start)
+    for number in range(start, max(slots) + 1):
+        capture.grab()
+        if number in slots:
+            _, frame = capture.retrieve(frame)
+            cv2.split(IN_OPENCV[fit](frame), list(slots[number][::-1]))
 
 
-def _on_threads(clips: OpenCVClips, size: int) -> Iterator[np.ndarray]:
-    with ThreadPoolExecutor(CORES) as pool:
-        for start in range(0, len(clips), size):
-            yield np.stack(list(pool.map(clips.__getitem__, range(start, start + size))))
+def _opencv_batches(
+    videos: list[Path], size: int, fit: str, ordered: bool, seek: bool = False
+) -> Iterator[np.ndarray]:
+    """The least that a loader could do: threads that never wait write into one array."""
+    batch = np.empty((size, CLIP, 3, HEIGHT, WIDTH), np.uint8)
+
+    def read(number: int) -> None:
+        _read_clip(videos[number % len(videos)], fit, ordered, seek, number, batch[number % size])
+
+    with ThreadPoolExecutor(CORES) as pool, closing(pool.map(read, range(16 * size))) as clips:
+        while drain(clips, size):
+            yield batch
 
 
-def _race(inputs: Inputs, kind: str, fit: str, ordered: bool) -> dict[str, float]:
+def _race(inputs: Inputs, kind: str, fit: str, ordered: bool = False) -> None:
     ds = CCGR(
         inputs.store(kind),
         modality="rgb",
@@ -168,32 +164,29 @@ def _race(inputs: Inputs, kind: str, fit: str, ordered: bool) -> dict[str, float
         rgb_size=(HEIGHT, WIDTH),
         rgb_fit=fit,
     )
-    clips = partial(OpenCVClips, inputs.videos(kind), fit, ordered)
-    loader = partial(torch.utils.data.DataLoader, batch_size=inputs.batch, num_workers=CORES)
-    streams = {
-        "ours": lambda: ds.identity_batches(inputs.batch, 1),
-        "OpenCV on 2 workers": lambda: forever(loader(clips())),
-        "OpenCV on 2 threads": lambda: _on_threads(clips(), inputs.batch),
-    }
+    size = inputs.batch if kind == "given" else max(2, inputs.batch // 5)
+    peer = partial(_opencv_batches, inputs.videos(kind), size, fit, ordered)
+    streams = {"ours": lambda: ds.identity_batches(size, 1), "OpenCV": peer}
     if ordered:
-        streams["OpenCV on 2 workers, seeking"] = lambda: forever(loader(clips(seek=True)))
-    count = inputs.batches if kind == "given" else max(2, inputs.batches // 5 * 2)
-    times = race({name: per_item(make, count, 2) for name, make in streams.items()}, inputs.rounds)
-    print(f"  {kind} videos, rgb_fit={fit!r}, {'ordered' if ordered else 'unordered'} clips")
-    show(times)
-    return times
+        streams["OpenCV, seeking"] = partial(peer, seek=True)
+    trials = {name: per_item(make, inputs.batches, 2) for name, make in streams.items()}
+    rounds = take_turns(trials, inputs.rounds)
+    print(f"  {kind} videos, rgb_fit={fit!r}, {size} {'ordered' if ordered else 'unordered'} clips")
+    show(times := {name: statistics.median(taken) for name, taken in rounds.items()})
+    ratios = [min(peers) / ours for ours, *peers in zip(*rounds.values(), strict=True)]
+    print(f"    ours / OpenCV in single rounds: {min(ratios):.2f} to {max(ratios):.2f}")
+    judge_speed(times, "ours", "OpenCV", TARGET)
 
 
 def speed(inputs: Inputs) -> None:
-    for fit, ordered in [*((fit, False) for fit in TARGETS), ("frame", True)]:
-        judge_speed(
-            _race(inputs, "given", fit, ordered), "ours", "OpenCV on 2 workers", TARGETS[fit]
-        )
+    for fit in RGB_FITS:
+        _race(inputs, "given", fit)
+    _race(inputs, "given", "frame", ordered=True)
 
 
 def large(inputs: Inputs) -> None:
-    for fit in ("frame", "person"):
-        _race(inputs, "720p", fit, ordered=False)
+    for fit in RGB_FITS:
+        _race(inputs, "720p", fit)
 
 
 def values(inputs: Inputs) -> None:
@@ -247,7 +240,7 @@ def main() -> None:
     if unknown := set(given.sections) - SECTIONS.keys():
         parser.error(f"no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
-    cv2.setNumThreads(0)
+    cv2.setNumThreads(0)  # for the peer. Ours never uses OpenCV's threads.
     with tempfile.TemporaryDirectory() as scratch:
         inputs = Inputs(given.videos, given.keep or Path(scratch), given.small)
         for name in given.sections or SECTIONS:
