@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from ccgr_data.modalities.base import Array, Fit, Shape
-from ccgr_data.modalities.fitting import fit_frames, interleaved
+from ccgr_data.modalities.fitting import fit_frame, interleaved
 from ccgr_data.modalities.images import Images, in_square
 
 
@@ -23,10 +23,8 @@ class RGB(Images):
         if fit.mode == "frame" and clip.shape[2:] == fit[:2]:
             return clip
         resized = np.empty((len(clip), 3, *fit[:2]), np.uint8)
-        done = 0
-        for frames in interleaved(clip):
-            fit_frames(frames, fit, resized[done : done + len(frames)])
-            done += len(frames)
+        for planes, slot in zip(clip, resized, strict=True):
+            fit_frame(interleaved(planes), fit, slot)
         return resized
 
     def draw(self, frame: Array, size: int) -> Image.Image:

@@ -102,6 +102,51 @@ def test_without_pyav_the_error_gives_the_install_command(store, monkeypatch):
         CCGR(store, modality="rgb")[VIDEO_KEY]
 
 
+def test_opencv_is_needed_to_resize_but_not_to_ingest(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    put_video(tmp_path / "tree", avi(person_on_black()))
+    trees.put(tmp_path / "tree", PICKLE_KEY, "rgb", person_on_black())
+    ingest(tmp_path / "tree", store := tmp_path / "store")
+    assert verify(store).ok
+    np.testing.assert_array_equal(CCGR(store, modality="rgb")[PICKLE_KEY]["rgb"], person_on_black())
+    for key in (VIDEO_KEY, PICKLE_KEY):
+        with pytest.raises(UsageError, match=r"needs cv2.*pip install .*\[rgb\]"):
+            CCGR(store, modality="rgb", rgb_size=8)[key]
+
+
+FORKING = """
+import sys
+import numpy as np, psutil, torch
+from ccgr_data import CCGR
+from ccgr_data.modalities import MODALITIES, RGB_FITS, Fit
+
+CCGR(sys.argv[1], modality="silhouette")[0]
+assert "cv2" not in sys.modules
+import cv2
+
+cv2.setNumThreads(4)
+torch.set_num_threads(1)
+threads = psutil.Process().num_threads()
+for size in [(256, 128), (256, 256), (448, 224), (1024, 1024)]:
+    for mode in RGB_FITS:
+        MODALITIES["rgb"].resize(np.full((1, 3, 720, 1280), 99, np.uint8), Fit(*size, mode))
+assert psutil.Process().num_threads() <= threads, "OpenCV's pool has started"
+
+ds = CCGR(sys.argv[2], modality="rgb", rgb_size=(256, 128))
+wanted = [sample["rgb"] for sample in (ds[0], ds[1])]
+loader = torch.utils.data.DataLoader(
+    ds.indexed(), None, num_workers=2, multiprocessing_context="fork", timeout=60,
+    worker_init_fn=lambda _: cv2.setNumThreads(1),
+)
+assert all(sample["rgb"].equal(clip) for sample, clip in zip(loader, wanted, strict=True))
+print(cv2.getNumThreads())
+"""
+
+
+def test_opencvs_threads_are_left_alone_so_forked_workers_run(root, store):
+    assert processes.python("-c", FORKING, root, store).split() == ["4"]
+
+
 def test_the_manuals_model_trains_and_scores_with_a_tiny_backbone(tmp_path, ccgr):
     from transformers import Dinov2Config, Dinov2Model
 

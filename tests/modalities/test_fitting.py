@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from ccgr_data import UsageError
 from ccgr_data.modalities import MODALITIES, RGB_FITS, Fit, make_fit
-from ccgr_data.modalities.fitting import box_size, content_boxes, interleaved
+from ccgr_data.modalities.fitting import content_of, interleaved
 from tests.modalities.rules import RULES, strip
 
 
@@ -47,15 +47,14 @@ def test_any_sizes(mode, height, width, new_height, new_width):
     assert_follows_the_rule(clip, Fit(new_height, new_width, mode))
 
 
-def test_content_is_judged_by_grey_and_a_black_frame_is_1_by_1():
+def test_content_is_judged_by_grey():
     random = np.random.default_rng(1)
     clip = np.zeros((300, 3, 30, 30), np.uint8)
     for frame in clip:
         rows, columns = random.integers(30, size=(2, 3))
         frame[:, rows, columns] = random.integers(0, [[40], [24], [90]], (3, 3))
-    sizes = [(1, 1) if (found := strip(frame)) is None else found.shape[1:] for frame in clip]
-    boxes = [box for frames in interleaved(clip) for box in content_boxes(frames)]
-    assert list(map(box_size, boxes)) == sizes
+    sizes = [(0, 0) if (found := strip(frame)) is None else found.shape[1:] for frame in clip]
+    assert [content_of(interleaved(frame)).shape[:2] for frame in clip] == sizes
 
 
 def test_a_fit_needs_a_size_and_a_known_name():

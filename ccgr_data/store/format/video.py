@@ -14,7 +14,7 @@ import numpy as np
 from ccgr_data._runtime.extras import require
 from ccgr_data.errors import DataError
 from ccgr_data.modalities.base import Array, Fit, Shape
-from ccgr_data.modalities.fitting import box_size, content_boxes, fit_frames, group_size
+from ccgr_data.modalities.fitting import content_of, fit_frame
 from ccgr_data.store.format.limits import MAX_BYTES, MAX_FRAMES, check_limits
 from ccgr_data.store.format.members import Member, is_video
 
@@ -81,25 +81,24 @@ def decode_video(
     for place, number in enumerate(picks):
         places[int(number)].append(place)
     numbers = sorted(places)
-    done = 0
+    # One for the whole video: by default PyAV sets up a converter for each frame.
+    converter = require("av.video.reformatter", "rgb").VideoReformatter()
     with closing(_picked_frames(member, numbers, frames)) as decoded:
-        for group in _as_arrays(decoded):
+        for number, found in zip(numbers, decoded, strict=False):
+            frame = converter.reformat(found, format="rgb24", threads=1).to_ndarray()
             if out is None:
-                out = _empty_clip(len(picks), fit, group[0])
-            firsts = [places[number][0] for number in numbers[done : done + len(group)]]
-            boxes = None
+                out = _empty_clip(len(picks), fit, frame)
+            content = None
             if ratios is not None:
-                boxes = content_boxes(group)
-                ratios[firsts] = list(map(box_size, boxes))
-            fit_frames(group, fit, [out[place] for place in firsts], boxes)
-            done += len(group)
-    if out is None or done < len(numbers):
+                content = content_of(frame)
+                ratios[places[number]] = content.shape[:2] if content.size else 1  # as OpenGait's
+            first, *repeats = places.pop(number)
+            fit_frame(frame, fit, out[first], content)
+            if repeats:
+                out[repeats] = out[first]
+            del frame, content  # so that the next frame reuses its memory, with no page faults
+    if out is None or places:
         raise DataError(f"ends before frame {numbers[-1]}")
-    for first, *repeats in places.values():
-        if repeats:
-            out[repeats] = out[first]
-            if ratios is not None:
-                ratios[repeats] = ratios[first]
     return out
 
 
@@ -111,22 +110,6 @@ def _empty_clip(length: int, fit: Fit | None, frame: Array) -> Array:
             "for one clip. Set rgb_size, or load fewer frames"
         )
     return np.empty((length, 3, height, width), np.uint8)
-
-
-def _as_arrays(decoded: Iterator[Any]) -> Iterator[list[Array]]:
-    """PyAV's frames as small groups of `(H, W, 4)` arrays."""
-    # One for the whole video: by default PyAV sets up a converter for each frame.
-    converter = require("av.video.reformatter", "rgb").VideoReformatter()
-
-    def convert(frame: Any) -> Array:
-        [plane] = converter.reformat(frame, format="rgba", threads=1).planes
-        return np.ndarray(
-            (frame.height, frame.width, 4), np.uint8, plane, 0, (plane.line_size, 4, 1)
-        )
-
-    for first in decoded:
-        others = islice(decoded, group_size(first.height, first.width) - 1)
-        yield [convert(first), *map(convert, others)]
 
 
 def _picked_frames(
