@@ -19,11 +19,11 @@ from pydantic import Field
 from zlib_ng.zlib_ng import crc32
 
 from ccgr_data._runtime.cores import cores
+from ccgr_data._runtime.names import Record
 from ccgr_data._runtime.progress import progress
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.catalog.coverage import grid_coverage
 from ccgr_data.catalog.keys import GRID
-from ccgr_data.catalog.names import Record
 from ccgr_data.errors import DataError
 from ccgr_data.keys import KeySpace, distinct
 from ccgr_data.modalities import COMPANIONS, Modality
@@ -34,7 +34,7 @@ from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.codecs.lz4_blocks import check_table
 from ccgr_data.store.format.frame_shapes import format_shape
 from ccgr_data.store.format.index import Rows
-from ccgr_data.store.format.manifest import Contents, Gap, Shard
+from ccgr_data.store.format.manifest import Contents, Shard, SkippedFile
 from ccgr_data.store.format.members import (
     decode_array,
     field_name,
@@ -84,7 +84,7 @@ class Verification(Record):
     passed_over: list[str]  #: modalities that this release cannot read, and so has not checked
     coverage: dict[str, Coverage]
     unequal_lengths: int | None  #: sequences whose modalities differ in length
-    gaps: tuple[Gap, ...]
+    gaps: tuple[SkippedFile, ...]
     faults: list[Fault]
 
     @property

@@ -4,9 +4,9 @@ catalog.walk("BGCR1").name    # 'BG-TC'
 catalog.view("90_3.avi").name # 'L1-090'
 """
 
+from ccgr_data._runtime.names import Record
 from ccgr_data.catalog.body import BONES, JOINTS, PARSING_CLASSES
 from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, Covariate, Walk, walk
-from ccgr_data.catalog.names import Record
 from ccgr_data.catalog.presets import PRESETS
 from ccgr_data.catalog.subjects import AGE_GROUPS, SUBJECTS, AgeGroup, Person, Subject
 from ccgr_data.catalog.views import VIEWS, View, view

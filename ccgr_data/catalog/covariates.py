@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from ccgr_data.catalog.names import Record, unknown
+from ccgr_data._runtime.names import Record, unknown
 
 CovariateGroup = Literal["carrying", "clothing", "road", "speed", "style", "mixed"]
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ccgr_data.catalog.keys import Codes
 from ccgr_data.catalog.views import VIEWS
 from ccgr_data.errors import UsageError
+from ccgr_data.keys import Codes
 
 EDITIONS = {True: "CCGR-Mini", False: "the full set"}
 _FLAGS = {True: "--mini", False: "--full"}

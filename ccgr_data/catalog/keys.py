@@ -10,8 +10,7 @@ from ccgr_data.catalog.covariates import COVARIATES, WALKS, walk
 from ccgr_data.catalog.subjects import LAST_SUBJECT, subject_id
 from ccgr_data.catalog.views import VIEWS, view
 from ccgr_data.errors import UsageError
-from ccgr_data.keys import Codes as Codes
-from ccgr_data.keys import KeySpace, Texts
+from ccgr_data.keys import Codes, KeySpace, Texts
 
 #: The sizes that the dataset's authors publish.
 PUBLISHED_SEQUENCES = {"CCGR": 1_580_617, "CCGR-Mini": 47_884}

@@ -5,12 +5,13 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
+from ccgr_data._runtime.hashing import mix
+from ccgr_data._runtime.names import choose
 from ccgr_data.catalog.covariates import COVARIATES, WALKS
-from ccgr_data.catalog.hashing import mix
-from ccgr_data.catalog.keys import CELLS, Codes, unpack
-from ccgr_data.catalog.names import choose
+from ccgr_data.catalog.keys import CELLS, unpack
 from ccgr_data.catalog.views import VIEWS
 from ccgr_data.errors import UsageError
+from ccgr_data.keys import Codes
 
 PRESETS = ("A", "B1", "B2", "B3", "C", "covariates-N")
 DRAWS = ("B1", "B2", "B3")

@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ccgr_data.catalog.covariates import COVARIATES, WALKS
-from ccgr_data.catalog.keys import CELLS, GRID, PUBLISHED_SEQUENCES, Codes
+from ccgr_data.catalog.keys import CELLS, GRID, PUBLISHED_SEQUENCES
 from ccgr_data.catalog.presets import preset_mask
 from ccgr_data.catalog.subjects import AGE_GROUPS, LAST_SUBJECT, SUBJECTS, Person, split_of
 from ccgr_data.catalog.views import VIEWS
+from ccgr_data.keys import Codes
 
 #: Easy and hard need at least this `density`.
 MIN_DENSITY = 0.25

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
+from ccgr_data._runtime.names import choose, unknown
 from ccgr_data.catalog.covariates import COVARIATES, FACTORS, WALKS, walks_of
-from ccgr_data.catalog.keys import GRID, Codes
-from ccgr_data.catalog.names import choose, unknown
+from ccgr_data.catalog.keys import GRID
 from ccgr_data.catalog.presets import DRAWS, preset_mask, preset_name
 from ccgr_data.catalog.subjects import (
     AGE_GROUPS,
@@ -18,8 +18,8 @@ from ccgr_data.catalog.subjects import (
 )
 from ccgr_data.catalog.views import VIEWS, view
 from ccgr_data.errors import UsageError
-from ccgr_data.selection import Mask, Selection
-from ccgr_data.selection import as_list as as_list
+from ccgr_data.keys import Codes
+from ccgr_data.selection import Mask, Selection, as_list
 
 _FACTORS_OF = {covariate.name: set(covariate.factors) for covariate in COVARIATES}
 _ANGLES = {

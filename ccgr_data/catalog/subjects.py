@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from ccgr_data.catalog.names import Record
+from ccgr_data._runtime.names import Record
 from ccgr_data.errors import UsageError
 
 Split = Literal["train", "test"]

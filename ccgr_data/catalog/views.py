@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from ccgr_data.catalog.names import Record, unknown
+from ccgr_data._runtime.names import Record, unknown
 
 
 class View(Record):

@@ -15,6 +15,8 @@ from ccgr_data.errors import UsageError
 from ccgr_data.store.io.location import without_secrets
 
 CCGR = "ccgr"
+#: A provenance's `dataset`, before the name of a folder whose dataset was not given.
+FOLDER = "the folder "
 
 
 class Measurement(Record):

@@ -23,7 +23,7 @@ from ccgr_data.evaluation.distances import METRICS, Points, as_array, device_for
 from ccgr_data.evaluation.keys import as_texts
 from ccgr_data.evaluation.probe_sets import score_probe_sets
 from ccgr_data.evaluation.protocols import AnyProtocol, Gallery
-from ccgr_data.evaluation.provenance import Provenance, qualified
+from ccgr_data.evaluation.provenance import FOLDER, Provenance, qualified
 from ccgr_data.evaluation.report.scores import Results, scores_of
 from ccgr_data.evaluation.report.views import AnyReport, RetrievalScores, report_of
 from ccgr_data.evaluation.retrieval import (
@@ -121,14 +121,11 @@ def _has_cells(test_set: TestSet) -> bool:
 
 def _describe(test_set: TestSet, provenance: Provenance | None) -> dict[str, Any]:
     """The fields of a report that do not depend on the embeddings."""
-    names = test_set.subject_names
-    if test_set.dataset in DATASETS:  # a provenance may have only a folder's name for it
-        names = [qualified(name, test_set.dataset) for name in names]
     return {
         "protocol": test_set.protocol.name,
         "dataset": test_set.dataset,
         "benchmark": test_set.benchmark,
-        "subjects": len(names),
+        "subjects": len(test_set.subject_names),
         "sequences": len(test_set.rows),
         "gallery": len(np.unique(np.concatenate([one.gallery for one in test_set.probe_sets]))),
         "left_out": test_set.left_out,
@@ -138,8 +135,16 @@ def _describe(test_set: TestSet, provenance: Provenance | None) -> dict[str, Any
         "rules": test_set.rules(),
         "caveat": caveat_of(test_set),
         "provenance": provenance,
-        "seen_subjects": provenance and provenance.count_seen(names),
+        "seen_subjects": provenance and _count_seen(test_set, provenance),
     }
+
+
+def _count_seen(test_set: TestSet, provenance: Provenance) -> int | None:
+    names = test_set.subject_names
+    if test_set.dataset in DATASETS:
+        return provenance.count_seen(qualified(name, test_set.dataset) for name in names)
+    # The subjects of an unnamed dataset could be those of any training set.
+    return None if provenance.dataset.startswith(FOLDER) else provenance.count_seen(names)
 
 
 def tabulate(test_set: TestSet, results: Results) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from ccgr_data.catalog.subjects import Person
 from ccgr_data.datasets import DATASETS, Partition, Protocol, read_partition
 from ccgr_data.errors import CCGRError, DataError, UsageError
 from ccgr_data.ingest import facts
+from ccgr_data.ingest.ccgr.listing import DownloadListing
+from ccgr_data.ingest.ccgr.subject_table import read_demographics
 from ccgr_data.ingest.choices import (
     choose_dataset,
     file_patterns,
@@ -26,10 +28,8 @@ from ccgr_data.ingest.choices import (
 )
 from ccgr_data.ingest.from_files import FileSource, Listing
 from ccgr_data.ingest.from_stores import StoreSource, as_store
-from ccgr_data.ingest.listing import DownloadListing
 from ccgr_data.ingest.report import IncompleteIngestError, IngestReport
 from ccgr_data.ingest.source import JobSource
-from ccgr_data.ingest.subject_table import read_demographics
 from ccgr_data.ingest.tree_listing import TreeListing
 from ccgr_data.ingest.write.builder import Outcome
 from ccgr_data.ingest.write.commit import existing_store
@@ -41,7 +41,7 @@ from ccgr_data.sources.faults import describe_faults
 from ccgr_data.sources.tree import is_tree
 from ccgr_data.store import Location, Store
 from ccgr_data.store.format.codecs import CODECS
-from ccgr_data.store.format.manifest import Gap
+from ccgr_data.store.format.manifest import SkippedFile
 from ccgr_data.store.io.location import without_secrets
 from ccgr_data.store.layout import with_keys
 from ccgr_data.store.urls import DEMO, Root, root_url
@@ -228,14 +228,14 @@ def _opened(stack: ExitStack, sources: Sequence[AnySource], root: Location) -> l
     return opened
 
 
-def _faults(source: JobSource, update: Update, outcomes: Sequence[Outcome]) -> list[Gap]:
+def _faults(source: JobSource, update: Update, outcomes: Sequence[Outcome]) -> list[SkippedFile]:
     copies = update.rank.gather([source.has(str(g.modality), str(g.key)) for g in update.lost])
     lost = [gap for gap, *found in zip(update.lost, *copies, strict=True) if not any(found)]
     bad = (fault for outcome in outcomes for fault in outcome.left_out.faults)
     return sorted([*source.survey.faults, *bad, *lost], key=lambda gap: gap.source)
 
 
-def _copied_gaps(source: JobSource, update: Update) -> list[Gap]:
+def _copied_gaps(source: JobSource, update: Update) -> list[SkippedFile]:
     """A source store's gaps, except those that the destination has already filled."""
     gaps = list(source.manifest.gaps) if source.manifest else []
     if update.store and gaps:
@@ -269,7 +269,10 @@ def _remarks(store: Store, outcomes: Sequence[Outcome]) -> Iterable[str]:
 
 
 def _nothing_stored(
-    sources: Sequence[AnySource], root: Location, faults: Sequence[Gap], is_other: bool = False
+    sources: Sequence[AnySource],
+    root: Location,
+    faults: Sequence[SkippedFile],
+    is_other: bool = False,
 ) -> CCGRError:
     if not sources:
         return UsageError(f"There is no store at {root} yet. Name a source to make one from.")

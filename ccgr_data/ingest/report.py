@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from ccgr_data.catalog.edition import EDITIONS
 from ccgr_data.datasets import dataset_named
 from ccgr_data.errors import DataError
-from ccgr_data.store.format.manifest import Gap
+from ccgr_data.store.format.manifest import SkippedFile
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class IngestReport:
     size: int  #: their bytes
     changed: int  #: shards that are new or different
     unchanged: int
-    faults: tuple[Gap, ...]  #: what was left out
+    faults: tuple[SkippedFile, ...]  #: what was left out
     ignored: int  #: files that are not data
     ignored_files: tuple[str, ...]  #: their paths, with `list_ignored`
 

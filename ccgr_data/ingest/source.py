@@ -10,7 +10,7 @@ from ccgr_data.keys import Codes, KeySpace
 from ccgr_data.modalities import Modality
 from ccgr_data.store import Store
 from ccgr_data.store.format.codecs import Codec
-from ccgr_data.store.format.manifest import Gap, Manifest
+from ccgr_data.store.format.manifest import Manifest, SkippedFile
 
 
 class Survey(NamedTuple):
@@ -23,7 +23,7 @@ class Survey(NamedTuple):
     modalities: Set[str]
     synthetic: Set[bool]  #: for each source with data, whether it is marked synthetic
     stretched: Set[str] = frozenset()  #: the modalities whose square arrays are stretched crops
-    faults: Sequence[Gap] = ()
+    faults: Sequence[SkippedFile] = ()
     ignored: int = 0
     ignored_files: Sequence[str] = ()
 

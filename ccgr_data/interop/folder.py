@@ -26,7 +26,7 @@ from ccgr_data.sources.reader import Reader
 from ccgr_data.sources.tree import list_tree
 from ccgr_data.sources.walks import Walk
 from ccgr_data.store.format.limits import check_limits
-from ccgr_data.store.format.manifest import Gap
+from ccgr_data.store.format.manifest import SkippedFile
 
 _MOST_THREADS = 8
 
@@ -184,7 +184,7 @@ class SequenceFolder(Dataset[Sample]):
         except BadFileError as error:
             return error
 
-    def _report(self, faults: Sequence[Gap]) -> None:
+    def _report(self, faults: Sequence[SkippedFile]) -> None:
         lines = "".join(f"\n  {line}" for line in describe_faults(faults))
         if faults and not self.skip_bad:
             raise DataError(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ccgr_data._runtime.filters import FILTERS
-from ccgr_data.catalog.names import choose, unknown
+from ccgr_data._runtime.names import choose, unknown
 from ccgr_data.catalog.selection import GridSelection
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities import MODALITIES, modality_name

@@ -3,8 +3,8 @@
 from numbers import Integral
 
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.catalog.selection import as_list
 from ccgr_data.errors import UsageError
+from ccgr_data.selection import as_list
 
 
 def whole_number(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from ccgr_data.catalog.hashing import Hashes, mix
+from ccgr_data._runtime.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.order import Numbers, below, draw

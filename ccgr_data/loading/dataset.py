@@ -13,9 +13,9 @@ from PIL.Image import Image
 
 from ccgr_data._runtime.devices import Device
 from ccgr_data._runtime.filters import FILTERS, Filters, Names
+from ccgr_data._runtime.hashing import mix
+from ccgr_data._runtime.names import choose, unknown
 from ccgr_data.catalog import Person
-from ccgr_data.catalog.hashing import mix
-from ccgr_data.catalog.names import choose, unknown
 from ccgr_data.datasets import DatasetInfo
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import given_rank, height_and_width, whole_number
@@ -24,7 +24,7 @@ from ccgr_data.loading.collate import Sample
 from ccgr_data.loading.decoder import Decoder
 from ccgr_data.loading.fields import Fields, named_fields
 from ccgr_data.loading.indexed import Indexed
-from ccgr_data.loading.passes import Passes
+from ccgr_data.loading.passes import EpochCounter
 from ccgr_data.loading.resume import Resumable, Steps
 from ccgr_data.loading.rows import ShapeCount, Subset
 from ccgr_data.loading.sampling import Preparation, Sampling, StreamSettings
@@ -99,8 +99,8 @@ class GaitDataset(Resumable):
         if clips and policy == "refuse":
             subset.refuse_unequal('Pass unequal="skip" or unequal="resample".')
         decoder = Decoder(subset, clips, crop, size, transform, rgb_fit)
-        super().__init__(Sampling(decoder, bool(shuffle), seed, given), Passes())
-        self._endless_streams = Passes()
+        super().__init__(Sampling(decoder, bool(shuffle), seed, given), EpochCounter())
+        self._endless_streams = EpochCounter()
 
     @property
     def root(self) -> str:

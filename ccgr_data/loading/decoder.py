@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from ccgr_data._runtime.hashing import Hashes
 from ccgr_data._runtime.threads import stop_if_abandoned
-from ccgr_data.catalog.hashing import Hashes
 from ccgr_data.loading.clips import Frames, same_moments
 from ccgr_data.loading.collate import (
     Batch,

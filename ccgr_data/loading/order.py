@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ccgr_data._runtime.hashing import Hashes, mix
 from ccgr_data._runtime.ranks import Rank
-from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.keys import Codes
 
 #: Row numbers, frame numbers or lengths.

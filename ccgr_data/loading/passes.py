@@ -49,10 +49,10 @@ class Cursor:
     finished: bool = False
 
 
-class Passes:
+class EpochCounter:
     """Passes are numbered from 1. If no epoch is pinned here, the one pinned in `parent` holds."""
 
-    def __init__(self, parent: "Passes | None" = None) -> None:
+    def __init__(self, parent: "EpochCounter | None" = None) -> None:
         self._parent = parent
         self._memory = torch.zeros(_LAYOUT.itemsize, dtype=torch.uint8)
         self._owner = 0
@@ -160,7 +160,7 @@ class Passes:
 
 
 # Not a WeakSet: its callback is Python code, and Python ignores a Ctrl-C inside such a callback.
-_instances: "set[weakref.ref[Passes]]" = set()
+_instances: "set[weakref.ref[EpochCounter]]" = set()
 
 
 def _before_fork() -> None:

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ccgr_data._runtime.hashing import Hashes, mix
 from ccgr_data._runtime.threads import read_ahead, waiting
-from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.loading.order import Numbers
 from ccgr_data.loading.rows import Subset
 from ccgr_data.store.format.packed import Packed

@@ -12,7 +12,7 @@ from ccgr_data._runtime.filters import FILTERS
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.arguments import whole_number
 from ccgr_data.loading.frameworks import called_by_lightning
-from ccgr_data.loading.passes import Cursor, Passes
+from ccgr_data.loading.passes import Cursor, EpochCounter
 from ccgr_data.loading.sampling import Sampling, StreamSettings
 
 STATE_VERSION = 1
@@ -25,7 +25,7 @@ Steps = Iterator[tuple[int, Item]]
 class Resumable(IterableDataset[Item]):
     """An item depends only on the settings, the epoch and its position, so those are the state."""
 
-    def __init__(self, sampling: Sampling, passes: Passes) -> None:
+    def __init__(self, sampling: Sampling, passes: EpochCounter) -> None:
         self._sampling, self._passes = sampling, passes
         self._cursor: Cursor | None = None
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch.utils.data import get_worker_info
 
 from ccgr_data._runtime.cores import cores
+from ccgr_data._runtime.hashing import Hashes, mix
 from ccgr_data._runtime.ranks import ALONE, Rank, current_rank
-from ccgr_data.catalog.hashing import Hashes, mix
 from ccgr_data.errors import UsageError
 from ccgr_data.loading.clips import Frames
 from ccgr_data.loading.collate import Sample

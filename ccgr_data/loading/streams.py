@@ -11,14 +11,14 @@ import torch
 from torch.utils.data import get_worker_info
 
 from ccgr_data._runtime.devices import Device, existing_device
-from ccgr_data.catalog.hashing import Hashes
+from ccgr_data._runtime.hashing import Hashes
 from ccgr_data.errors import UsageError
 from ccgr_data.loading import pipeline
 from ccgr_data.loading.arguments import thread_count, whole_number
 from ccgr_data.loading.collate import Batch
 from ccgr_data.loading.delivery import Delivery, SentBatch
 from ccgr_data.loading.order import Numbers, identity_draws, sampled_clip_seeds, share
-from ccgr_data.loading.passes import Passes
+from ccgr_data.loading.passes import EpochCounter
 from ccgr_data.loading.resume import Resumable, Steps
 from ccgr_data.loading.sampling import Sampling, StreamSettings, default_threads, this_worker
 
@@ -61,7 +61,7 @@ class BatchMaker:
 class Samples(Resumable):
     """One pass over this rank's sequences. Made by `ds.samples`."""
 
-    def __init__(self, sampling: Sampling, passes: Passes, threads: int | None) -> None:
+    def __init__(self, sampling: Sampling, passes: EpochCounter, threads: int | None) -> None:
         super().__init__(sampling, passes)
         self._threads = thread_count(threads)
 
@@ -98,7 +98,9 @@ def sample_steps(
 class Batches(Resumable):
     """One pass over this rank's sequences. Made by `ds.batches`."""
 
-    def __init__(self, sampling: Sampling, passes: Passes, size: int, maker: BatchMaker) -> None:
+    def __init__(
+        self, sampling: Sampling, passes: EpochCounter, size: int, maker: BatchMaker
+    ) -> None:
         super().__init__(sampling, passes)
         self._maker = maker
         self._size = whole_number("The batch size", size, 1, MAX_BATCH)
@@ -122,8 +124,8 @@ class Batches(Resumable):
 class EndlessBatches(Resumable):
     """Batch n depends on n and the dataset's settings alone. Each rank takes a part of it."""
 
-    def __init__(self, sampling: Sampling, streams: Passes, maker: BatchMaker) -> None:
-        super().__init__(sampling, Passes(parent=streams))
+    def __init__(self, sampling: Sampling, streams: EpochCounter, maker: BatchMaker) -> None:
+        super().__init__(sampling, EpochCounter(parent=streams))
         self._streams, self._maker = streams, maker
         self._passes.anchor(1, streams.begin().epoch * _EPOCHS_A_STREAM, 0)
 
@@ -178,7 +180,12 @@ class IdentityBatches(EndlessBatches):
     """Endless batches of P subjects x K sequences. Made by `ds.identity_batches`."""
 
     def __init__(
-        self, sampling: Sampling, streams: Passes, subjects: int, sequences: int, maker: BatchMaker
+        self,
+        sampling: Sampling,
+        streams: EpochCounter,
+        subjects: int,
+        sequences: int,
+        maker: BatchMaker,
     ) -> None:
         self._sampling = sampling
         self._subjects = whole_number("P", subjects, 1, MAX_BATCH)
@@ -202,7 +209,12 @@ class SampledBatches(EndlessBatches):
     """Endless batches of the rows that a user's sampler gives. Made by `ds.sampled_batches`."""
 
     def __init__(
-        self, sampling: Sampling, streams: Passes, ds: Any, sampler: Sampler, maker: BatchMaker
+        self,
+        sampling: Sampling,
+        streams: EpochCounter,
+        ds: Any,
+        sampler: Sampler,
+        maker: BatchMaker,
     ) -> None:
         if not callable(sampler):
             raise UsageError(

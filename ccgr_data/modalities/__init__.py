@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import cast, get_args
 
-from ccgr_data.catalog.names import choose, unknown
+from ccgr_data._runtime.names import choose, unknown
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities.base import Companion, Fit, Modality, RGBFit
 from ccgr_data.modalities.parsing import Parsing

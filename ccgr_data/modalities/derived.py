@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 from pydantic import Field, model_validator
 
-from ccgr_data.catalog.names import Record
+from ccgr_data._runtime.names import Record
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities.base import Array, Modality, Shape
 from ccgr_data.modalities.images import crop, in_square

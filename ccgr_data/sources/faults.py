@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ccgr_data.errors import DataError
-from ccgr_data.store.format.manifest import Gap
+from ccgr_data.store.format.manifest import SkippedFile
 
 _LISTED_IN_FULL, _EXAMPLES = 20, 3
 # What differs between faults of one cause: numbers and quoted names.
@@ -18,7 +18,7 @@ _DETAILS = re.compile(r"\d[\d,]*|'[^']*'")
 class LeftOut(NamedTuple):
     """The files of one shard that were not stored."""
 
-    faults: list[Gap]
+    faults: list[SkippedFile]
     ignored: list[str]  #: the paths of a companion's files that hold something else
 
 
@@ -53,16 +53,16 @@ def printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def gap(name: str, cause: str, modality: str | None = None, key: str | None = None) -> Gap:
-    return Gap(source=printable(name), cause=printable(cause), modality=modality, key=key)
+def gap(name: str, cause: str, modality: str | None = None, key: str | None = None) -> SkippedFile:
+    return SkippedFile(source=printable(name), cause=printable(cause), modality=modality, key=key)
 
 
-def lost(modality: str, key: str) -> Gap:
+def lost(modality: str, key: str) -> SkippedFile:
     cause = "is lost from the store, and these sources have no good copy of it"
     return gap(key, cause, modality, key)
 
 
-def describe_faults(faults: Sequence[Gap], *, in_full: bool = False) -> list[str]:
+def describe_faults(faults: Sequence[SkippedFile], *, in_full: bool = False) -> list[str]:
     """A line for each fault or, in a long list, a few for each cause and a count of the rest."""
     by_cause = defaultdict(list)
     for fault in faults:

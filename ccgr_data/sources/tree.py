@@ -16,7 +16,7 @@ from ccgr_data.sources.clutter import SYNTHETIC_MARK, is_clutter
 from ccgr_data.sources.faults import gap, printable
 from ccgr_data.sources.walk_files import ARRAYS, PICTURES, VIDEOS, is_data
 from ccgr_data.sources.walks import Claim, Patterns, Walk, choose_walk, folder_of, pack, unpack
-from ccgr_data.store.format.manifest import Gap
+from ccgr_data.store.format.manifest import SkippedFile
 
 #: The most files in one source. OU-MVLP's pictures are about 20 million.
 MAX_FILES = 100_000_000
@@ -36,7 +36,7 @@ class Tree:
     #: By modality, and then by key, in sorted order.
     walks: dict[str, dict[str, Walk]] = field(default_factory=dict)
     subjects: set[str] = field(default_factory=set)  #: all that were found, even if not wanted
-    faults: list[Gap] = field(default_factory=list)
+    faults: list[SkippedFile] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)  #: the paths of files that are in no walk
     synthetic: set[bool] = field(default_factory=set)  #: for each source that has data
 

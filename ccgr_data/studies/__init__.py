@@ -3,9 +3,9 @@
 compare(["runs/a", "runs/b"]).show()
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ccgr_data._runtime.lazy import lazy_names
 from ccgr_data.studies.comparison import Comparison, compare
 
 if TYPE_CHECKING:
@@ -18,8 +18,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-def __getattr__(name: str) -> Any:
-    # The experiments are imported on first use, so that comparing runs never waits for torch.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.experiments"), name)
+# Comparing runs never waits for torch.
+__getattr__ = lazy_names(__name__, dict.fromkeys(__all__, ".experiments"))

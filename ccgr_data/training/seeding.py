@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 import torch
 
-from ccgr_data.catalog.hashing import mix
+from ccgr_data._runtime.hashing import mix
 
 
 def batch_seed(seed: int, number: int, rank: int | None = None) -> int:

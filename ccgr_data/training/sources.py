@@ -11,6 +11,7 @@ from ccgr_data import Frames, GaitDataset
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data.errors import UsageError
 from ccgr_data.evaluation import scoring_options
+from ccgr_data.evaluation.provenance import FOLDER
 from ccgr_data.interop import SequenceFolder
 from ccgr_data.loading import Indexed, Sample
 from ccgr_data.modalities import MODALITIES, Modality
@@ -79,7 +80,7 @@ def _store(ds: GaitDataset, model: nn.Module, threads: int | None) -> SampleSour
 def _folder(given: SequenceFolder, model: nn.Module, threads: int | None) -> SampleSource:
     ds = given.prepared(**input_spec_of(model).folder_arguments(type(model), given.modality))
     # A folder's name says nothing certain about its dataset.
-    name, options = f"the folder {ds.path.resolve().name}", {}
+    name, options = FOLDER + ds.path.resolve().name, {}
     if ds.dataset:
         name = ds.dataset.name
         partition = ds.partition or ds.dataset.partition

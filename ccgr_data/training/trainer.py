@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from ccgr_data import GaitDataset
 from ccgr_data._runtime.devices import compute_device
+from ccgr_data._runtime.names import choose
 from ccgr_data._runtime.ranks import ALONE, current_rank
-from ccgr_data.catalog.names import choose
 from ccgr_data.errors import UsageError
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.training.distributed import print_on_rank0

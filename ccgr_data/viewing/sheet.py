@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from ccgr_data._runtime.hashing import mix
 from ccgr_data._runtime.threads import read_ahead
-from ccgr_data.catalog.hashing import mix
 from ccgr_data.catalog.keys import GRID
 from ccgr_data.catalog.layers import places_of
 from ccgr_data.errors import UsageError

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ccgr_data.catalog.hashing import mix
+from ccgr_data._runtime.hashing import mix
 from ccgr_data.catalog.keys import CELLS, format_key
 from ccgr_data.catalog.presets import preset_mask, preset_name
 from ccgr_data.errors import UsageError

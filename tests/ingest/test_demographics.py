@@ -7,8 +7,8 @@ import pytest
 
 from ccgr_data.catalog import Person
 from ccgr_data.errors import DataError, UsageError
-from ccgr_data.ingest import subject_table
-from ccgr_data.ingest.subject_table import read_demographics
+from ccgr_data.ingest.ccgr import subject_table
+from ccgr_data.ingest.ccgr.subject_table import read_demographics
 from ccgr_data.store import Location, Store
 
 CLEAN = "subject,age,gender\n7,34,F\n601,9,M\n1000,,\n"

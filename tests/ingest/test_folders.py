@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from ccgr_data import CCGR, DataError, catalog
 from ccgr_data.catalog.keys import format_key
-from ccgr_data.ingest import paths as layout
+from ccgr_data.ingest.ccgr import paths as layout
 from ccgr_data.modalities import MODALITIES
 from ccgr_data.verify import verify
 from tests import trees

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 
 from ccgr_data import DataError, UsageError
 from ccgr_data.ingest import ingest
-from ccgr_data.ingest.paths import identify, leftover
+from ccgr_data.ingest.ccgr.paths import identify, leftover
 from ccgr_data.modalities import MODALITIES, check_derived_name, modality_name
-from ccgr_data.modalities.derived import DTYPES, Derived, Description, Undescribed, is_picture
+from ccgr_data.modalities.derived import DTYPES, Derived, Description, Undescribed, can_be_picture
 from ccgr_data.sources.convert import read_sequence
 from tests import trees
 from tests.fuzzing import mutations
@@ -134,13 +134,13 @@ def test_a_name_is_normalised_without_a_store():
         ("uint8", (64, 64), (64, 44)),
         ("uint8", (2, 64, 64), (2, 64, 44)),
         ("uint8", (3, 64, 64), (3, 64, 64)),
-        ("uint8", (17, 3), None),
-        ("float16", (512, 384), None),
+        ("uint8", (17, 3, 2), None),
+        ("float16", (512,), None),
         ("int64", (), None),
     ],
 )
 def test_only_pictures_are_cropped_scaled_and_drawn(dtype, shape, cropped):
-    picture = is_picture(shape, np.dtype(dtype))
+    picture = can_be_picture(shape, np.dtype(dtype))
     modality = Derived("x", Description(dtype=dtype, frame_shape=shape, picture=picture))
     clip = np.full((3, *shape), 200, dtype)
     assert modality.crop(clip).shape[1:] == (cropped or shape)

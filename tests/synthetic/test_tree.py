@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ccgr_data import catalog
-from ccgr_data.ingest.subject_table import read_demographics
+from ccgr_data.ingest.ccgr.subject_table import read_demographics
 from ccgr_data.synthetic import write_tree
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ccgr_data import GaitDataset, UsageError
-from ccgr_data.evaluation import load_embeddings, load_report
+from ccgr_data.evaluation import Protocol, load_embeddings, load_report
 from ccgr_data.ingest import ingest
 from ccgr_data.training import Recipe, Settings, train
 from ccgr_data.training.run.checkpoint import load_checkpoint
@@ -104,6 +104,13 @@ def test_a_run_takes_its_datasets_recipe_and_protocol(ccgr, name, tmp_path):
     ccgr("embed", run, "--folder", tmp_path / "tree", "--dataset", name, *partition, "--out", file)
     from_folder = load_embeddings(file).evaluate()
     assert (from_folder.headline, from_folder.seen_subjects) == (load_report(run).headline, 0)
+
+
+def test_an_unnamed_folders_subjects_are_not_vouched_for(ccgr, casia, tmp_path):
+    train(tiny(steps=1), run := tmp_path / "run", casia, settings=Settings(score=False))
+    ccgr("embed", run, "--folder", casia.parent / "tree", "--out", file := tmp_path / "a.npz")
+    report = load_embeddings(file).evaluate(Protocol(name="lab", gallery="nm-01"))
+    assert (report.subjects, report.seen_subjects) == (6, None)
 
 
 def test_a_synthetic_folder_with_only_rgb_is_read_as_the_model_needs(ccgr, walkers, tmp_path):

@@ -25,16 +25,16 @@ from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.frame_shapes import frame_shape_of
 from ccgr_data.store.format.index import codes_of, with_inputs
 from ccgr_data.store.format.limits import check_limits
-from ccgr_data.store.format.manifest import Contents, Gap, Shard
+from ccgr_data.store.format.manifest import Contents, Shard, SkippedFile
 from ccgr_data.store.format.shards import Encoded, write_shard
 
 
-def repair(location: Location) -> list[Gap]:
+def repair(location: Location) -> list[SkippedFile]:
     """Repair the store, if there is one. Returns the sequences that its shards no longer hold."""
     if (store := existing_store(location)) is None:
         return []
     store = Store(location, manifest=unstage(location, store.manifest))
-    gone: list[Gap] = []
+    gone: list[SkippedFile] = []
     store = _publish(store, {name: _repaired(store, name, gone) for name in store.shards})
     _publish(store, {name: _with_inputs(store, name) for name in store.shards})
     return gone
@@ -71,7 +71,7 @@ def _publish(store: Store, modalities: dict[str, Contents]) -> Store:
     return Store(store.location, manifest=new)
 
 
-def _repaired(store: Store, modality: str, gone: list[Gap]) -> Contents:
+def _repaired(store: Store, modality: str, gone: list[SkippedFile]) -> Contents:
     location, contents = store.location, store.contents(modality)
     listed, sizes = store.shards[modality], location.sizes(modality)
     # Other bytes of the same size are damage. With another size, the file may be a whole shard.

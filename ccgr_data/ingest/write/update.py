@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ccgr_data._runtime.ranks import Rank
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.errors import LostError, UsageError
-from ccgr_data.ingest.paths import packed_codes
+from ccgr_data.ingest.ccgr.paths import packed_codes
 from ccgr_data.ingest.write.builder import Builder, Outcome, ShardJob
 from ccgr_data.ingest.write.commit import (
     commit,
@@ -33,7 +33,7 @@ from ccgr_data.modalities.derived import Derived
 from ccgr_data.store import Location, Store
 from ccgr_data.store.format.codecs import Codec
 from ccgr_data.store.format.index import codes_of
-from ccgr_data.store.format.manifest import Contents, Gap, Manifest, Names, Shard
+from ccgr_data.store.format.manifest import Contents, Manifest, Names, Shard, SkippedFile
 from ccgr_data.store.layout import keys_of, shard_numbers_of
 
 
@@ -59,7 +59,7 @@ def updating(location: Location, rank: Rank) -> Iterator["Update"]:
 class Update:
     """A locked root, and the store that it held when the change began."""
 
-    def __init__(self, location: Location, rank: Rank, lost: list[Gap]) -> None:
+    def __init__(self, location: Location, rank: Rank, lost: list[SkippedFile]) -> None:
         self.location, self.rank = location, rank
         self.store = existing_store(location)
         self.old = self.store.manifest if self.store else None
@@ -105,7 +105,7 @@ class Update:
         codec: Codec,
         outcomes: Sequence[Outcome],
         *,
-        gaps: Sequence[Gap] = (),
+        gaps: Sequence[SkippedFile] = (),
         stretched: Set[str] = frozenset(),
         **facts: Any,
     ) -> None:
@@ -132,7 +132,7 @@ class Update:
         facts["gaps"] = sorted(distinct.values(), key=lambda gap: gap.source)
         commit(self.location, self.old, Manifest.model_validate({**dict(self.old or {}), **facts}))
 
-    def fills(self, gap: Gap, modality: str, codes: Codes) -> bool:
+    def fills(self, gap: SkippedFile, modality: str, codes: Codes) -> bool:
         """Whether these sorted codes of `modality` hold what the gap stood for."""
         missing = range(0) if self.names or gap.key else packed_codes(gap.source.split("/"))
         with suppress(UsageError):  # the store may still lack its names

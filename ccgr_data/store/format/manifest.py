@@ -13,7 +13,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from ccgr_data.catalog.names import Record
+from ccgr_data._runtime.names import Record
 from ccgr_data.catalog.subjects import LAST_SUBJECT, Person
 from ccgr_data.datasets import Partition, Protocol
 from ccgr_data.errors import DataError
@@ -76,7 +76,7 @@ class Contents(Record):
         return sum(shard.sequences for shard in self.shards)
 
 
-class Gap(Record):
+class SkippedFile(Record):
     """A source file or folder that could not be ingested."""
 
     source: str = Field(description="Its path inside the source.")
@@ -119,7 +119,7 @@ class Manifest(Record):
     partition: Partition = Field(default=Partition(), description="Empty: the dataset's usual one.")
     protocol: Protocol | None = Field(default=None, description="Null: the dataset's usual one.")
     people: dict[SubjectId, Person] = Field(default={}, description="The user's subject table.")
-    gaps: tuple[Gap, ...] = Field(default=(), description="What --skip-bad accepted.")
+    gaps: tuple[SkippedFile, ...] = Field(default=(), description="What --skip-bad accepted.")
     #: The entries of `modalities` whose name or codec this release does not know, unchanged.
     unknown: SkipJsonSchema[dict[str, JsonValue]] = Field(default={}, exclude=True)
 

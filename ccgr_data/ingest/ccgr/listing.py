@@ -17,7 +17,7 @@ from ccgr_data._runtime.ranks import Rank
 from ccgr_data.catalog.keys import CELLS, GRID, format_key, parse_key
 from ccgr_data.datasets.ccgr import CCGR
 from ccgr_data.errors import DataError
-from ccgr_data.ingest import paths as layout
+from ccgr_data.ingest.ccgr import paths as layout
 from ccgr_data.ingest.from_files import SequenceFiles
 from ccgr_data.ingest.source import Survey
 from ccgr_data.modalities import COMPANIONS
@@ -26,7 +26,7 @@ from ccgr_data.sources.archives import Source, SourceEntry, SourceFile
 from ccgr_data.sources.clutter import SYNTHETIC_MARK, is_clutter
 from ccgr_data.sources.convert import Video, read_copies
 from ccgr_data.sources.faults import LeftOut, gap, printable
-from ccgr_data.store.format.manifest import Gap
+from ccgr_data.store.format.manifest import SkippedFile
 
 #: A source's number, and a folder in it.
 Folder = tuple[int, str]
@@ -56,7 +56,7 @@ class DownloadListing:
         self._sources, self._rank, self._trust_folders = sources, rank, trust_folders
         self._db = sqlite3.connect("")  # a temporary file that vanishes even after a kill
         self._db.executescript(_TABLES)
-        self._faults: dict[tuple[int, str], Gap] = {}
+        self._faults: dict[tuple[int, str], SkippedFile] = {}
         self._files = self._size = 0
         self._modalities: set[str] = set()
         self._stretched: set[str] = set()

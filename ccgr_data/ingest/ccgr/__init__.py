@@ -1,0 +1,1 @@
+"""What only CCGR's download needs: its layouts, its size and its table of subjects."""
