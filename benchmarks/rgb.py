@@ -164,12 +164,15 @@ def _race(inputs: Inputs, kind: str, fit: str, ordered: bool = False) -> None:
         rgb_size=(HEIGHT, WIDTH),
         rgb_fit=fit,
     )
-    size = inputs.batch if kind == "given" else max(2, inputs.batch // 5)
+    size = inputs.batch if kind == "given" else max(2, inputs.batch // 8)
     peer = partial(_opencv_batches, inputs.videos(kind), size, fit, ordered)
     streams = {"ours": lambda: ds.identity_batches(size, 1), "OpenCV": peer}
     if ordered:
         streams["OpenCV, seeking"] = partial(peer, seek=True)
-    trials = {name: per_item(make, inputs.batches, 2) for name, make in streams.items()}
+    # As many untimed batches come first, since our loader is still allocating its buffers then.
+    trials = {
+        name: per_item(make, inputs.batches, inputs.batches) for name, make in streams.items()
+    }
     rounds = take_turns(trials, inputs.rounds)
     print(f"  {kind} videos, rgb_fit={fit!r}, {size} {'ordered' if ordered else 'unordered'} clips")
     show(times := {name: statistics.median(taken) for name, taken in rounds.items()})

@@ -71,6 +71,13 @@ def test_from_a_video_decoded_once(videos, decodings):
     np.testing.assert_array_equal(ratios, SIZES, strict=True)
 
 
+def test_an_all_black_frame_measures_1_by_1():
+    clip, ratios = person_on_black(2), np.zeros((2, 2), np.int64)
+    clip[1] = 15
+    video.decode_video(avi(clip), [0, 1], ratios=ratios)
+    assert ratios.tolist() == [[32, 8], [1, 1]]
+
+
 @pytest.mark.parametrize("frames", [None, 5, (3, 20)])
 @pytest.mark.parametrize("rgb_size", [None, (16, 8)])
 def test_ccgr_measures_the_frames_that_it_picks(videos, decodings, frames, rgb_size):
