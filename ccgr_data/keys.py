@@ -86,6 +86,12 @@ class KeySpace:
             )
         return self.pack(*map(self.number, AXES, names))
 
+    def under(self, start: str) -> range:
+        """The codes of `subject`, of `subject/condition`, or of one whole key."""
+        numbers = list(map(self.number, AXES, start.split("/")))
+        first = self.pack(*[*numbers, 0, 0][:3])
+        return range(first, first + (self.cells, len(self.views), 1)[len(numbers) - 1])
+
     def parse_all(self, keys: Texts) -> Codes:
         """`parse` for many keys. Only those that are spelled otherwise are parsed one by one."""
         texts = keys.cast(pa.string()) if hasattr(keys, "cast") else pa.array(keys, pa.string())

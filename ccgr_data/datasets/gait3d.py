@@ -9,7 +9,7 @@ GAIT3D = DatasetInfo(
     name="gait3d",
     title="Gait3D",
     partition_file="Gait3D.json",
-    files={"parsing": ("*pars*/*", "pars-*")},
+    files={"parsing": ("*parsing*/*", "*[-_]pars*/*", "pars*/*", "pars-*")},
     protocol=Protocol(name="gait3d", scoring="retrieval", subjects=1000, sequences=6_369),
     published=(
         Published(

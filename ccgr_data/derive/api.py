@@ -106,6 +106,13 @@ def remove_derived(
             raise UsageError(f"{location} has no {name}. It has: {', '.join(store.shards)}.")
         if store.shards.keys() == {name}:
             raise UsageError(f"{name} is all that {location} holds. Delete the store itself.")
+        for other in store.shards.keys() - {name}:
+            is_dependent = name in store.upstream([other])
+            if is_dependent and len(store.rows(other)) < store.contents(other).sequences:
+                raise UsageError(
+                    f"{other} has outdated results, which would pass for current without {name}. "
+                    f"First derive {other} again, or remove it."
+                )
         remove_all(location, location.sizes(f"{names.JOURNAL}/{name}"))
         if name in store.shards:
             emptied = [Outcome(name, n, None, LeftOut([], []), True) for n in store.shards[name]]

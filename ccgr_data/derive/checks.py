@@ -60,6 +60,8 @@ def fingerprint(
         # The values of a derived input may be class numbers, and all we know of are 0 and 1.
         low, high = (0, 2) if isinstance(kind, Derived) and not kind.is_image else (1, 256)
         values = random.randint(low, high, (_MADE_UP_FRAMES, *sample[name].shape[1:]))
+        if kind.is_image:  # with no background, `mask > 0` would be the same everywhere
+            values *= random.randint(0, 2, values.shape)
         made_up[name] = torch.from_numpy(values).to(sample[name].dtype)
     try:
         result = np.nan_to_num(function(made_up).real.astype(np.float64), posinf=0, neginf=0)

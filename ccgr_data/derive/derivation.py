@@ -36,11 +36,14 @@ class Derivation:
     ) -> None:
         self._update, self._store, self._keys = update, cast(Store, update.store), update.keys
         self._name, self._dataset, self._all = name, dataset, dataset()
-        self._inputs = tuple(sorted(self._all.modalities))
+        _, size, fit, _ = self._all.preparation
+        given = tuple(sorted(self._all.modalities))
+        # Every fit but a stretch reads the stored ratios.
+        reads_ratios = size and fit != "stretch" and "ratios" in self._store.shards
+        self._inputs = tuple(sorted({*given, "ratios"})) if reads_ratios else given
         if name in self._store.upstream(self._inputs):
             raise UsageError(f"{name} cannot be derived from itself. Choose another name.")
-        self._apply = partial(apply, inputs=self._inputs)
-        _, size, fit, _ = self._all.preparation
+        self._apply = partial(apply, inputs=given)
         self._options = f"crop={bool(crop)}, rgb_size={size}, rgb_fit={fit}"
         self._codec = facts.codec_for(update.location, self._store, None)
         stored = self._store.modalities.get(name)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from hashlib import sha256
-from itertools import islice, starmap
+from itertools import islice
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -74,10 +74,11 @@ def build_shards(
     jobs = [job(number, places) for number, places in shares.items()]
     receipts = filter(None, read_ahead(builder.unpublished, jobs, 8, 8))
     resumed = {receipt.shard.number: receipt for receipt in receipts}
-    for number, receipt in resumed.items():  # the function may have been edited since
-        codes = sample_of(keys, wanted[shares[number]])[:1].tolist()
-        pairs = ((_read(store, modality, codec, receipt, c), results.one(c)) for c in codes)
-        if not all(starmap(same_results, pairs)):
+    # The function may have been edited since, perhaps for only one condition.
+    finished = wanted[np.isin(store.shard_of(wanted), list(resumed))]
+    for code in sample_of(keys, finished).tolist():
+        receipt = resumed[int(store.shard_numbers[code // keys.cells])]
+        if not same_results(_read(store, modality, codec, receipt, code), results.one(code)):
             resumed = {}
             break
     jobs = [one._replace(may_resume=one.number in resumed) for one in jobs]

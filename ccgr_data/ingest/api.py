@@ -114,6 +114,8 @@ def ingest(
     extra = modalities_named(map(str, [*as_list(modality), *patterns]))
     if isinstance(partition, str | os.PathLike):
         partition = read_partition(partition)
+    elif not isinstance(partition, Partition | None):
+        raise UsageError(f"partition is a JSON file, or a Partition; got {partition!r:.80}.")
     stores, existing = _source_stores(given, location, storage_options), existing_store(location)
     info = choose_dataset(dataset, stores, existing, partition)
     if is_ccgr := stored_name(info) == "ccgr":

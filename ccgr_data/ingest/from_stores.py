@@ -92,6 +92,8 @@ class StoreSource:
         self._parts: dict[tuple[str, int], list[_Part]] = defaultdict(list)
 
     def modalities(self, store: Store | None) -> dict[str, Modality]:
+        if store and self._joint:
+            self._check_growth(store)
         found: dict[str, Modality] = {}
         for one in filter(None, [store, *self.stores]):
             for name in one.modalities.keys() & self._names:
@@ -132,6 +134,23 @@ class StoreSource:
             for one in self._sequences
             if modality in one.store.shards
         )
+
+    def _check_growth(self, joint: Store) -> None:
+        """A joint store has each modality of all its datasets, and none of their test subjects."""
+        given = {name for one in self.stores for name in one.dataset.joins or [one.dataset.name]}
+        uneven = joint.shards.keys() ^ set(self._names)
+        if uneven and not given.issuperset(joint.dataset.joins):
+            raise UsageError(
+                f"Only some datasets of {joint.location} would have {', '.join(sorted(uneven))}. "
+                "Join all the stores at once, into a new root."
+            )
+        for one in self.stores:
+            tested = map(one.dataset.qualified, one.dataset.partition.test)
+            if leaked := set(tested).intersection(joint.subjects()):
+                raise UsageError(
+                    f"{joint.location} trains on {min(leaked)}, a test subject of {one.location}. "
+                    "Join the stores into a new root."
+                )
 
     def _taken(self, store: Store, codes: Codes) -> tuple[NDArray[np.intp], pa.Array]:
         """The positions of the sequences that are copied, and their keys in the new store."""

@@ -70,7 +70,8 @@ class TreeListing:
     def _files(self, modality: str, key: str) -> SequenceFiles:
         walk = self._walks[modality][key]
         read = partial(self._read, key, walk)
-        return SequenceFiles(key, walk.name, walk.size, (walk.stamp, self._align), read)
+        stamp = walk.stamp, self._dataset.name, self._align
+        return SequenceFiles(key, walk.name, walk.size, stamp, read)
 
     def _read(
         self, key: str, walk: Walk, modality: Modality, left: LeftOut

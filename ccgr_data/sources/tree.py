@@ -12,7 +12,7 @@ from ccgr_data._runtime.progress import progress
 from ccgr_data.datasets import DatasetInfo
 from ccgr_data.errors import UsageError
 from ccgr_data.sources.archives import Source, SourceEntry
-from ccgr_data.sources.clutter import SYNTHETIC_MARK, is_clutter
+from ccgr_data.sources.clutter import ARCHIVE, PACKED, SYNTHETIC_MARK, UNFINISHED, is_clutter
 from ccgr_data.sources.faults import gap, printable
 from ccgr_data.sources.walk_files import ARRAYS, PICTURES, VIDEOS, is_data
 from ccgr_data.sources.walks import Claim, Patterns, Walk, choose_walk, folder_of, pack, unpack
@@ -22,7 +22,6 @@ from ccgr_data.store.format.manifest import SkippedFile
 MAX_FILES = 100_000_000
 
 _LEVELS = "<subject>/<condition>/<view>/"
-_UNFINISHED = "is compressed or not fully downloaded"
 _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f]")
 
 #: For each folder of a source, its files of one modality, packed, and the patterns they match.
@@ -38,6 +37,8 @@ class Tree:
     subjects: set[str] = field(default_factory=set)  #: all that were found, even if not wanted
     faults: list[SkippedFile] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)  #: the paths of files that are in no walk
+    #: Archives among the subjects' folders, each with the start of the keys that it would hold.
+    packed: dict[str, str] = field(default_factory=dict)
     synthetic: set[bool] = field(default_factory=set)  #: for each source that has data
 
 
@@ -64,10 +65,20 @@ def list_tree(
     for walks in tree.walks.values():
         keys = sorted(walks, key=lambda key: key.split("/"))
         walks.update([(key, walks.pop(key)) for key in keys])
+    _add_packed(tree, subjects)
     rgb = tree.walks.get("rgb", {})
     if not only and (ratios := {key: walk.ratios for key, walk in rgb.items() if walk.ratios}):
         tree.walks["ratios"] = ratios
     return tree
+
+
+def _add_packed(tree: Tree, subjects: Container[str] | None) -> None:
+    """An archive is a fault unless some source has walks under its name."""
+    paths = (key.split("/") for walks in tree.walks.values() for key in walks if tree.packed)
+    found = {"/".join(path[:levels]) for path in paths for levels in (1, 2, 3)}
+    for archive, start in tree.packed.items():
+        if start not in found and (subjects is None or start.partition("/")[0] in subjects):
+            tree.faults.append(gap(archive, PACKED, key=start))
 
 
 def is_tree(source: Source) -> bool:
@@ -86,6 +97,9 @@ class _Lister:
         self.is_synthetic = any((up / SYNTHETIC_MARK).exists() for up in source.path.parents[:3])
         self.example, self._path = "nothing", source.path_of
         self.unfinished: list[str] = []  #: such as 090.pkl.gz and 090.pkl.part
+        self.archives: dict[str, tuple[str, ...]] = {}  #: the folder that each would unpack to
+        self.top: tuple[str, ...] = ()  #: the folder that holds the subjects' folders
+        self.used_ratios: list[tuple[str, Walk]] = []
 
     def add(self, only: str | None, skipped: Container[str]) -> None:
         found, default = self._scan(skipped), only or "silhouette"
@@ -99,12 +113,18 @@ class _Lister:
                     with_walks.add(folder)
                     self._add_walk(modality, key, folder, folders, ratios)
             self._ignore(folders)
+        for folder, walk in self.used_ratios:  # only now, since masks and RGB may share a file
+            _remove(ratios[folder], walk)
         self._ignore(ratios)
         for name in self.unfinished:
-            if name.rpartition("/")[0] in with_walks:
+            if (folder := name.rpartition("/")[0]) in with_walks:
                 self.tree.ignored.append(self._path(name))
             else:
-                self.tree.faults.append(gap(self._path(name), _UNFINISHED))
+                key = _as_key(folder.split("/")[-3:])
+                self.tree.faults.append(gap(self._path(name), UNFINISHED, key=key))
+        for name, path in self.archives.items():
+            if path[: len(self.top)] == self.top and 1 <= len(path) - len(self.top) <= 3:
+                self.tree.packed[self._path(name)] = _as_key(path[len(self.top) :])
         if not with_walks:
             sought = " or ".join(self.patterns.given.values()) or "pickles or pictures"
             raise UsageError(
@@ -140,6 +160,8 @@ class _Lister:
                     self.unfinished.append(entry.name)
                 else:
                     self.tree.ignored.append(self._path(entry.name))
+                    if not is_hidden and (archive := ARCHIVE.fullmatch(name)):
+                        self.archives[entry.name] = (*folders, archive[1])
 
     def _without_lone_pictures(self, folders: _Folders) -> _Folders:
         """A single picture is a walk only if it is numbered, and most walks are pictures too."""
@@ -164,12 +186,12 @@ class _Lister:
             return
         depth = max(sorted(depths), key=depths.__getitem__)
         usual = [path for path in paths.values() if len(path) == depth]
-        top = usual[0][:-3]
+        self.top = top = usual[0][:-3]
         if any(path[:-3] != top for path in usual):
             raise UsageError(self._describe_extra_level(usual))
         for folder, path in paths.items():
             if len(path) == depth and path[:-3] == top:
-                yield "/".join(map(_as_name, path[-3:])), folder
+                yield _as_key(path[-3:]), folder
             elif path != top[: len(path)] and not _is_one_picture(_best(folders[folder])):
                 cause = f"is not a {_LEVELS} folder of {self._path('/'.join(top))}"
                 self.tree.faults.append(gap(self._path(folder), cause))
@@ -201,7 +223,7 @@ class _Lister:
         walk.rank = min(runs)[0].rank
         _remove(runs, walk)
         if walk.ratios:
-            _remove(beside, walk.ratios)
+            self.used_ratios.append((folder, walk.ratios))
         walks = self.tree.walks.setdefault(modality, {})
         other = walks.get(key)
         if other and other.rank == walk.rank:
@@ -230,8 +252,8 @@ def _levels(folder: str, claim: Claim) -> tuple[str, ...]:
     return tuple(path)
 
 
-def _as_name(folder: str) -> str:
-    text = normalize("NFC", printable(folder))
+def _as_key(folders: Sequence[str]) -> str:
+    text = normalize("NFC", printable("/".join(folders)))
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

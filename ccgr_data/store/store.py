@@ -139,14 +139,13 @@ class Store:
     def input_checksums(self, inputs: Sequence[str], codes: Codes) -> NDArray[np.uint32]:
         """The checksums of these sequences' inputs now: (codes, inputs).
 
-        An input that has been removed is 0, which outdates nothing. An outdated one is 1.
+        If a whole modality has been removed it is 0, which outdates nothing. An input that is
+        outdated or absent is 1.
         """
         checksums = np.zeros((len(codes), len(inputs)), np.uint32)
         for column, name in zip(checksums.T, map(self.source_of, inputs), strict=True):
             if name in self.shards:
-                rows = self.rows(name)
-                if self.contents(name).derived:
-                    column[np.isin(codes, self.indexed_rows(name)["code"])] = 1
+                rows, column[:] = self.rows(name), 1
                 found = np.isin(codes, rows["code"])
                 column[found] = rows["state_checksum"][np.searchsorted(rows["code"], codes[found])]
         return checksums

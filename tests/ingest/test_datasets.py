@@ -173,6 +173,73 @@ def test_derive_fills_shards_whose_subjects_interleave(tmp_path, small_shards):
     assert [torch.equal(s["area"], s["silhouette"].sum((1, 2))) for s in ds] == [True] * 24
 
 
+@pytest.mark.parametrize("start", ["002", "075/bg-01", "075/bg-01/090"])
+def test_a_packed_folder_is_a_gap_until_it_is_unpacked(casia, tmp_path, start):
+    tree = shutil.copytree(casia[0], tmp_path / "tree")
+    archive = shutil.make_archive(tree / start, "gztar", tree / start)
+    shutil.rmtree(tree / start)
+    [fault] = ingest(tree, tmp_path / "store", dataset="casia-b", skip_bad=True).faults
+    assert "still packed" in fault.cause
+    assert [gap.key for gap in verify(tmp_path / "store").gaps] == [start]
+    shutil.unpack_archive(archive, tree / start, filter="data")
+    ingest(tree, tmp_path / "store")
+    assert_holds(tmp_path / "store", casia[2])
+    assert not verify(tmp_path / "store").gaps
+
+
+def test_an_unfinished_download_is_a_gap_until_it_ends(casia, tmp_path):
+    tree = shutil.copytree(casia[0], tmp_path / "tree")
+    [path] = (tree / casia[2][3]).iterdir()
+    part = path.rename(f"{path}.part")
+    assert ingest(tree, tmp_path / "store", dataset="casia-b", skip_bad=True).faults
+    part.rename(path)
+    ingest(tree, tmp_path / "store")
+    assert not verify(tmp_path / "store").gaps
+
+
+def put(tree, key, name, array):
+    (tree / key).mkdir(parents=True, exist_ok=True)
+    (tree / key / name).write_bytes(pickle.dumps(array))
+
+
+def test_a_failed_ingests_shards_are_no_part_of_another_dataset(tmp_path):
+    key, lab = "00001train/00/a", Partition(train=("00001train",))
+    put(tmp_path / "tree", key, "a.pkl", silhouettes_for(key).repeat(2, 1).repeat(2, 2))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("ccgr_data.ingest.write.update.commit", lambda *_: 1 / 0)
+        ingest(tmp_path / "tree", tmp_path / "store", dataset="grew")
+    assert list(tmp_path.glob("store/silhouette/0*"))
+    ingest(tmp_path / "tree", tmp_path / "store", dataset="lab", partition=lab)
+    assert GaitDataset(tmp_path / "store")[0]["silhouette"].shape[1] == 64
+
+
+def test_ratios_serve_masks_and_rgb_and_are_an_input_of_fitted_rgb(tmp_path):
+    tree, store, keys = tmp_path / "tree", tmp_path / "store", ["000/U0_D0/1", "001/U0_D0/1"]
+    for key in keys:
+        frames = len(masks := silhouettes_for(key))
+        put(tree, key, "1-sils.pkl", masks.repeat(2, 1).repeat(2, 2))
+        put(tree, key, "1-rgbs.pkl", np.ones((frames, 3, 32, 32), np.uint8))
+        put(tree, key, "1-ratios.pkl", np.full(frames, 0.4))
+    ingest(tree, store, dataset="ccpg", files="*[0-9]-sils.pkl")
+    fit = {"rgb_size": (16, 8), "rgb_fit": "frame", "picture": True}
+    derive(store, "small", lambda sample: sample["rgb"], inputs="rgb", **fit)
+    put(tree, keys[1], "1-ratios.pkl", np.full(frames, 0.2))
+    ingest(tree, store, files="*[0-9]-sils.pkl", replace=True)
+    assert GaitDataset(store, modality="small").table["key"].to_pylist() == keys[:1]
+
+
+def test_a_joint_store_grows_evenly_and_never_keeps_a_test_subject(casia, tmp_path):
+    lab, joint = tmp_path / "lab", tmp_path / "joint"
+    ingest(casia[0], lab, dataset="lab", partition=Partition(train=("001", "002")))
+    ingest(lab, joint, dataset="joint")
+    ingest(casia[0], lab, partition=Partition(train=("001",), test=("002",)))
+    with pytest.raises(UsageError, match="trains on lab:002"):
+        ingest(lab, joint)
+    derive(joint, "area", lambda s: s["silhouette"].sum((1, 2)), inputs="sil")
+    with pytest.raises(UsageError, match=r"Only some datasets .* would have area"):
+        ingest(casia[1], joint)
+
+
 def test_a_bad_file_is_a_gap_until_it_is_mended(casia, tmp_path):
     tree, key = shutil.copytree(casia[0], tmp_path / "tree"), casia[2][3]
     [path] = (tree / key).iterdir()
@@ -231,7 +298,7 @@ def test_a_joint_store_has_the_training_subjects_under_their_datasets(casia, roo
         expected = trees.expected(key, "silhouette") if dataset == "ccgr" else silhouettes_for(key)
         np.testing.assert_array_equal(sample["silhouette"], expected)
     ingest(casia[1], tmp_path / "in-turn", dataset="both")
-    ingest(root, tmp_path / "in-turn")
+    ingest([root, casia[1]], tmp_path / "in-turn")
     assert GaitDataset(tmp_path / "in-turn").contents_digest() == ds.contents_digest()
     ingest(tmp_path / "both", tmp_path / "copy")
     assert store_files(tmp_path / "copy") == store_files(tmp_path / "both")

@@ -139,7 +139,8 @@ def interrupt(store, function, **options):
 
 
 @pytest.mark.parametrize("replace", [False, True])
-def test_an_interrupted_run_changes_nothing_and_resumes(store, counted, replace):
+def test_an_interrupted_run_changes_nothing_and_resumes(store, counted, replace, monkeypatch):
+    monkeypatch.setattr("ccgr_data.derive.checks._CHECKED_SEQUENCES", 1)
     if replace:
         derive(store, "joints", lambda sample: sample["pose"], inputs="pose")
     interrupt(store, counted, replace=replace)
@@ -247,6 +248,27 @@ def test_an_onnx_session_counts_too(store):
         derive(store, "features", function("Abs"), inputs="pose")
 
 
+@pytest.mark.parametrize("walk", sorted({key.split("/")[1] for key in SUBJECT_1}))
+def test_an_edit_for_one_walk_is_noticed_in_a_failed_runs_results(store, walk):
+    def faulty(sample):
+        return joints(sample) + (sample["key"].split("/")[1] == walk)
+
+    faulty.__name__ = "joints"
+    interrupt(store, faulty)
+    derive(store, "joints", joints, inputs="pose")
+    assert_joints(store, KEYS)
+
+
+def test_functions_of_a_thresholded_mask_are_told_apart(store):
+    def rows(sample):
+        return (sample["silhouette"] > 0).float().sum(2)
+
+    for name, function in {"a": rows, "b": rows, "c": lambda s: rows(s).flip(1)}.items():
+        derive(store, name, function, inputs="silhouette", subjects=2 if name == "b" else 1)
+    a, b, c = (described(store, name) for name in "abc")
+    assert (a.same_function(b), a.same_function(c)) == (True, False)
+
+
 def test_one_function_is_known_in_two_stores(tmp_path):
     for name, keys in (("a", KEYS[:4]), ("b", KEYS[4:]), ("c", KEYS[4:])):
         ingest(write_tree(tmp_path / f"{name}-tree", keys, ["pose"]), tmp_path / name)
@@ -275,8 +297,10 @@ def test_frames_that_could_be_pictures_are_declared(store, picture):
     assert (clips.shape[-1], clips.max()) == ((264, 1) if picture else (384, 255))
 
 
-def test_an_error_in_the_function_keeps_its_traceback(ccgr, store, tmp_path):
-    (tmp_path / "mine.py").write_text("def reads(sample):\n    open('/no/such/weights')\n")
+@pytest.mark.parametrize("key", [KEYS[0], SUBJECT_1[-1]])
+def test_an_error_in_the_function_keeps_its_traceback(ccgr, store, tmp_path, key):
+    code = f"def reads(s):\n    return open('/no/weights') if s['key'] == {key!r} else s['pose']\n"
+    (tmp_path / "mine.py").write_text(code)
     with pytest.raises(FileNotFoundError) as raised:
         ccgr("derive", "new", store, "--from=pose", f"--with={tmp_path / 'mine.py'}:reads")
     assert raised.traceback[-1].name == "reads"
@@ -360,6 +384,20 @@ def test_results_never_outlive_their_inputs(store, tmp_path):
     assert verify(store).ok
 
 
+def test_an_outdated_result_stays_so_when_its_input_goes(store, tmp_path):
+    derive(store, "joints", joints, inputs="pose")
+    derive(store, "twice", doubled, inputs="joints")
+    put(tmp_path / "new", KEYS[0], "pose", np.ones((4, 56)))
+    ingest(tmp_path / "new", store, replace=True)
+    derive(store, "joints", joints, inputs="pose", subjects=602)  # drops the outdated joints
+    assert list(loaded(store, "twice")) == KEYS[1:]
+    with pytest.raises(UsageError, match="twice has outdated results"):
+        remove_derived(store, "joints")
+    derive(store, "twice", doubled, inputs="joints")
+    remove_derived(store, "joints")
+    assert list(loaded(store, "twice")) == KEYS[1:]
+
+
 @pytest.mark.parametrize("replace", [False, True])
 def test_a_copy_brings_only_results_of_the_inputs_that_stay(store, tmp_path, replace):
     """The other store has new poses for a subject, and joints for only the first of those."""
@@ -396,6 +434,10 @@ def test_results_of_format_3_learn_their_inputs_before_those_change(tmp_path):
     ingest(tmp_path / "new", store, replace=True)
     assert list(loaded(store, "ramp")) == ["0001/NM2/overhead", "0601/CL/L4-045"]
     assert verify(store).ok
+    for index in store.glob("ramp/index-*"):  # the only record of the inputs
+        index.unlink()
+    ingest(tmp_path / "new", store)
+    assert verify(store).coverage["ramp"].outdated == 3
 
 
 def test_results_outlive_an_input_that_is_removed(store):

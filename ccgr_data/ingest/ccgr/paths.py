@@ -15,7 +15,7 @@ from ccgr_data.catalog.keys import CELLS, code_of, pack, unpack
 from ccgr_data.catalog.subjects import LAST_SUBJECT, subject_id
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.modalities import COMPANIONS, MODALITIES
-from ccgr_data.sources.clutter import is_clutter
+from ccgr_data.sources.clutter import ARCHIVE, PACKED, UNFINISHED, is_clutter
 
 _BY_TAG = {tag: name for name, modality in MODALITIES.items() for tag in modality.tags}
 # In the full layout the tag follows the view with nothing between: 180_1sil-..., oversil-...
@@ -27,16 +27,10 @@ _VIEWS = {view.folder.removesuffix(".avi") for view in catalog.VIEWS}
 _FOLDERS = "|".join(walk.folder.lower() for walk in catalog.WALKS)
 _NAMED_WALK = re.compile(rf"(?:(?:^(?!00\d-)|-)(\d{{1,4}})-|^|-)({_FOLDERS})(?=[-. (]|$)")
 
-PACKED = "is still packed. Unpack it, or name it as a source if it is a zip or a plain tar"
-_UNFINISHED = "is compressed or not fully downloaded"
 _NO_SEQUENCE = "is a view's folder with files in it, but none is a pickle or a video of a sequence"
 
 # Downloaders and compressors each add an ending of their own. rsync and iCloud also add a dot.
 _DATA_WITH_ENDING = re.compile(r"\.?(.+\.(?:pkl|pickle|npy|avi(?=\.)))[^a-z].*")
-_ARCHIVE = re.compile(
-    r"(.+?)\.(?:part\d+\.)?"
-    r"(?:zipx?|7z|rar|tar|t?(?:gz|bz2?|xz|zst|lz4?)|lzma|lzh|cab|iso|z|[zr]\d\d|\d{3})(?:\..*)?"
-)
 _SUBJECTS = re.compile(
     r"(?:ccgr|subjects?|sub|id)?[ _-]?(\d{1,4})(?:[-_~](\d{1,4}))?(?: ?\(\d+\))?"
 )
@@ -136,7 +130,7 @@ def leftover(parts: Sequence[str], extra: tuple[str, ...] = ()) -> Leftover | No
     if not name.startswith("._") and (match := _DATA_WITH_ENDING.fullmatch(name.lower())):
         try:
             if found := identify((*folders, match[1]), extra):
-                return Leftover(_UNFINISHED, range(found[1], found[1] + 1), found[0])
+                return Leftover(UNFINISHED, range(found[1], found[1] + 1), found[0])
         except UnknownFolderError:
             raise
         except DataError:
@@ -152,7 +146,7 @@ def leftover(parts: Sequence[str], extra: tuple[str, ...] = ()) -> Leftover | No
 def packed_codes(parts: Sequence[str]) -> range:
     """The codes that an archive would hold if it is named for subjects, a walk or a view."""
     above, parent, name = ("", "", *parts)[-3:]
-    if (archive := _ARCHIVE.fullmatch(name.lower())) is None:
+    if (archive := ARCHIVE.fullmatch(name.lower())) is None:
         return range(0)
     with suppress(UsageError):
         return range(code := code_of(above, parent, archive[1]), code + 1)

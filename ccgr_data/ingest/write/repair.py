@@ -28,6 +28,8 @@ from ccgr_data.store.format.limits import check_limits
 from ccgr_data.store.format.manifest import Contents, Shard, SkippedFile
 from ccgr_data.store.format.shards import Encoded, write_shard
 
+_NO_SUCH_INPUT = 2  # as a checksum, where 0 and 1 have meanings of their own
+
 
 def repair(location: Location) -> list[SkippedFile]:
     """Repair the store, if there is one. Returns the sequences that its shards no longer hold."""
@@ -79,7 +81,7 @@ def _repaired(store: Store, modality: str, gone: list[SkippedFile]) -> Contents:
     found = {s.number: one for s in resized if (one := _read_whole(store, modality, s))}
     if contents.index.path not in sizes:
         others = [shard for number, shard in listed.items() if number not in found]
-        tables = _restored(store, modality, others)
+        tables = [_with_unknown_inputs(t, contents) for t in _restored(store, modality, others)]
     elif found:
         tables = [without_shards(store, modality, list(found))]
         before = store.by_shard(store.indexed_rows(modality))
@@ -108,6 +110,14 @@ def _restored(store: Store, modality: str, shards: list[Shard]) -> list[pa.Table
             )
         tables.append(found.table)
     return tables
+
+
+def _with_unknown_inputs(table: pa.Table, contents: Contents) -> pa.Table:
+    """Format 3's shards do not say what their results were made from, so those are outdated."""
+    if not (contents.derived and contents.derived.inputs and table["inputs"].null_count):
+        return table
+    shape = len(table), len(contents.derived.inputs)
+    return with_inputs(table, np.full(shape, _NO_SUCH_INPUT, np.uint32))
 
 
 def _read_whole(store: Store, modality: str, shard: Shard) -> IndexedShard | None:

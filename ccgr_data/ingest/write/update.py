@@ -136,7 +136,7 @@ class Update:
         """Whether these sorted codes of `modality` hold what the gap stood for."""
         missing = range(0) if self.names or gap.key else packed_codes(gap.source.split("/"))
         with suppress(UsageError):  # the store may still lack its names
-            missing = range(code := self.keys.parse(gap.key), code + 1) if gap.key else missing
+            missing = self.keys.under(gap.key) if gap.key else missing
         first, stop = codes.searchsorted(np.array([missing.start, missing.stop], codes.dtype))
         return gap.modality in (None, modality) and bool(first < stop)
 

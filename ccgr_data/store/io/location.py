@@ -16,7 +16,7 @@ import fsspec
 from ccgr_data._runtime.files import AnyPath, atomic_write, replace_file
 from ccgr_data._runtime.private import s3_filesystems
 from ccgr_data._runtime.processes import PerProcess
-from ccgr_data.errors import CCGRError, DataError, UsageError
+from ccgr_data.errors import CCGRError, DataError, UsageError, is_in_user_code
 from ccgr_data.store.uploads import open_upload, replace_on_s3
 from ccgr_data.store.urls import local_path
 
@@ -88,9 +88,9 @@ class Location:
         """Yield a file's path, and turn any filesystem's errors into ours."""
         try:
             yield self.path(name)
-        except CCGRError:
-            raise
         except Exception as error:
+            if isinstance(error, CCGRError) or is_in_user_code(error):
+                raise
             cause = f"{type(error).__name__}: {without_secrets(error)}"
             kind = ForbiddenError if isinstance(error, PermissionError) else DataError
             raise kind(f"Cannot use {self}/{name}: {cause}") from None
