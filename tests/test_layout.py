@@ -116,6 +116,6 @@ print(json.dumps(sorted(sys.modules)))
 def test_commands_import_only_what_they_need(name, root, tree, tmp_path):
     arguments = {"ingest": [tree, "--to", tmp_path], "verify": [root]}.get(name, [])
     loaded = json.loads(processes.python("-c", LOADED, name, *arguments).splitlines()[-1])
-    unwanted = {"torch", "numpy", "pydantic"} if name == "--help" else {"torch"}
+    unwanted = {"torch", "numpy", "pydantic"} if name == "--help" else {"torch", "cv2"}
     assert ("ccgr_data.store" in loaded) == (name != "--help")
     assert unwanted.isdisjoint(loaded)

@@ -22,7 +22,8 @@ from ccgr_data.store.io.location import without_secrets
 
 SOURCE = "source"
 
-_LIBRARIES = ("ccgr-data", "torch", "numpy", "av", "transformers", "timm", "torchvision")
+_LIBRARIES = ["ccgr-data", "torch", "numpy", "transformers", "timm", "torchvision"]
+_LIBRARIES += ["av", "opencv-python", "opencv-python-headless"]
 
 
 def kept_checkpoint(folder: Path, step: int) -> Path:
