@@ -42,11 +42,8 @@ def build_shards(
     update: Update, modality: Derived, codec: Codec, results: Results, wanted: Codes, command: str
 ) -> list[Outcome]:
     """Store the results for `wanted`. Unfinished shards are reused only by the same `command`."""
-    store, keys, builder = (
-        cast(Store, update.store),
-        update.keys,
-        update.builder(codec, replace=True),
-    )
+    store, keys = cast(Store, update.store), update.keys
+    builder = update.builder(codec, replace=True)
     checksums = store.input_checksums(modality.description.inputs, wanted)
     shares = _shares(update, modality.name, wanted)
 

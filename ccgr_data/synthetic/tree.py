@@ -54,7 +54,6 @@ def _write_walker(folder: Path, seed: int, rgb_views: Collection[str], walker: W
             camera = view.folder.removesuffix(".avi")
             arrays = recording.sequence(view, rgb=every_view and view.name in rgb_views)
             for tag, values in arrays.items():
-                with (place / f"{camera}{tag}-{walker.subject}-{walk.folder}.pkl").open(
-                    "wb"
-                ) as file:
+                name = f"{camera}{tag}-{walker.subject}-{walk.folder}.pkl"
+                with (place / name).open("wb") as file:
                     pickle.dump(values, file, protocol=5)

@@ -99,9 +99,8 @@ def data_parallel(objective: nn.Module, model: nn.Module) -> DistributedDataPara
     for layer in model.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
             if method_of(model, "configure_optimizer") is None:
-                layer.sparse = (
-                    False  # NCCL takes no sparse gradient, nor do the recipe's optimizers
-                )
+                # NCCL takes no sparse gradient, nor do the recipe's optimizers.
+                layer.sparse = False
             elif layer.weight.requires_grad:
                 # The gradient shares its values with other layers', and is averaged in place.
                 layer.weight.register_hook(torch.clone)

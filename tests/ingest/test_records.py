@@ -109,18 +109,18 @@ def test_the_record_waits_until_the_keys_tell(add, parts, records):
 def test_mini_and_the_full_set_do_not_merge(add, first, second):
     store = add(first)
     before = store_files(store.location.folder)
-    for options in ({}, {"mini": not store.mini}):
+    for options in ({}, {"mini": not store.manifest.mini}):
         with pytest.raises(UsageError, match="another root with --to"):
             add(second, "parsing", **options)
     assert store_files(store.location.folder) == before
-    assert add(second, mini=store.mini).mini == store.mini
+    assert add(second, mini=store.manifest.mini).manifest.mini == store.manifest.mini
 
 
 def test_the_record_can_be_overruled_and_corrected(add, ccgr, tmp_path):
-    assert add(trees.KEYS[:8], mini=True).mini
-    assert add(trees.KEYS[:8], "parsing").mini
+    assert add(trees.KEYS[:8], mini=True).manifest.mini
+    assert add(trees.KEYS[:8], "parsing").manifest.mini
     assert ccgr("ingest", "--to", tmp_path / "store", "--full").code == 0
-    assert not Store(Location(tmp_path / "store")).mini
+    assert not Store(Location(tmp_path / "store")).manifest.mini
 
 
 @pytest.mark.parametrize("old", [FORMAT_1, FORMAT_2])

@@ -22,13 +22,13 @@ def contents(folder):
 def test_the_layout_is_the_full_downloads(tree):
     files = sorted((tree / "601/BG1/90_3.avi").iterdir())
     assert [path.name for path in files] == [
-        "90_3rgb-601-BG1.pkl",
         "90_3par-601-BG1.pkl",
         "90_3pose-601-BG1.pkl",
+        "90_3rgb-601-BG1.pkl",
         "90_3sil-601-BG1.pkl",
     ]
     arrays = [pickle.loads(path.read_bytes()) for path in files]
-    assert [array.dtype for array in arrays] == [np.uint8, np.uint8, np.float32, np.uint8]
+    assert [array.dtype for array in arrays] == [np.uint8, np.float32, np.uint8, np.uint8]
     assert len({len(array) for array in arrays}) == 1
 
 

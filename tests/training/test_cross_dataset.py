@@ -108,8 +108,10 @@ def test_a_run_takes_its_datasets_recipe_and_protocol(ccgr, name, tmp_path):
 
 def test_an_unnamed_folders_subjects_are_not_vouched_for(ccgr, casia, tmp_path):
     train(tiny(steps=1), run := tmp_path / "run", casia, settings=Settings(score=False))
-    ccgr("embed", run, "--folder", casia.parent / "tree", "--out", file := tmp_path / "a.npz")
-    report = load_embeddings(file).evaluate(Protocol(name="lab", gallery="nm-01"))
+    folder = ["--folder", casia.parent / "tree", "--files=0*.pkl"]
+    assert ccgr("embed", run, *folder, "--out", tmp_path / "a.npz").code == 0
+    protocol = Protocol(name="lab", gallery="nm-01", probes=["nm-05", "bg-*", "cl-*"])
+    report = load_embeddings(tmp_path / "a.npz").evaluate(protocol)
     assert (report.subjects, report.seen_subjects) == (6, None)
 
 

@@ -61,7 +61,7 @@ def test_no_file_outside_their_folder_names_a_model():
         if re.search("|".join(MODELS), path.read_text("utf-8").lower())
     }
     others = {name for name in naming if not name.startswith(("training/models/", "datasets/"))}
-    assert others <= {"cli/train.py", "evaluation/report/published.py"}
+    assert others <= {"cli/train.py", "catalog/paper.py"}
 
 
 def test_gaitgraph2s_branches_follow_their_definition():

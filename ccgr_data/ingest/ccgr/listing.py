@@ -23,7 +23,7 @@ from ccgr_data.ingest.source import Survey
 from ccgr_data.modalities import COMPANIONS
 from ccgr_data.modalities.base import Array, Modality
 from ccgr_data.sources.archives import Source, SourceEntry, SourceFile
-from ccgr_data.sources.clutter import SYNTHETIC_MARK, is_clutter
+from ccgr_data.sources.clutter import PACKED, SYNTHETIC_MARK, is_clutter
 from ccgr_data.sources.convert import Video, read_copies
 from ccgr_data.sources.faults import LeftOut, gap, printable
 from ccgr_data.store.format.manifest import SkippedFile
@@ -138,7 +138,7 @@ class DownloadListing:
         for number, raw, cause, first, stop, modality, levels in rows:
             name, source = os.fsdecode(raw), self._sources[number]
             folder = (number, posixpath.dirname(name))
-            if cause is None or (cause == layout.PACKED and source.path / name in named):
+            if cause is None or (cause == PACKED and source.path / name in named):
                 is_fault = False
             elif stop - first >= CELLS:
                 # The archive's subjects must be in its own folder, if that has any subjects:
