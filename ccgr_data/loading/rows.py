@@ -156,11 +156,11 @@ class Subset:
         }
 
     def _fields(self, numbers: Numbers) -> dict[str, Array]:
-        places = self.store.keys.unpack(self.codes[numbers].astype(np.intp))
-        subject, condition, view = (
-            part[at] for part, at in zip(self._key_parts, places, strict=True)
-        )
-        selected = {"key": subject + condition + view, "label": self._labels[places[0]]}
+        subjects, conditions, views = self._key_parts
+        # One call, where `keys.unpack` makes five: a single sample pays for each.
+        places = np.unravel_index(self.codes[numbers], (len(subjects), len(conditions), len(views)))
+        keys = subjects[places[0]] + conditions[places[1]] + views[places[2]]
+        selected = {"key": keys, "label": self._labels[places[0]]}
         return {
             name: field.values[places[field.axis]] if field else selected[name]
             for name, field in self._field_tables.items()

@@ -1,7 +1,9 @@
 """The index: Parquet on disk, a table for writers, and one numeric array for readers."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -186,12 +188,12 @@ def _check(rows: Rows, contents: Contents, shard_numbers: NDArray[np.integer[Any
     for name, most in (("size", MAX_BYTES), ("frames", MAX_FRAMES), ("offset", 2**42)):
         if rows[name].min() < 1 or rows[name].max() > most:
             raise ValueError(f"{name} must be from 1 to the limit of {most:,}.")
-    # For each run of rows in one shard: the shard, the number of rows, and the last byte.
-    starts = np.flatnonzero(np.diff(shard_numbers, prepend=-1))
-    counts, ends = np.zeros((2, max(shard_numbers.max(), contents.shards[-1].number) + 1), np.int64)
-    np.add.at(counts, shard_numbers[starts], np.diff(starts, append=len(rows)))
-    last_bytes = np.maximum.reduceat(rows["offset"] + rows["size"], starts)
-    np.maximum.at(ends, shard_numbers[starts], last_bytes)
+    counts, ends = Counter[int](), Counter[int]()
+    changes = np.flatnonzero(shard_numbers[1:] != shard_numbers[:-1]) + 1
+    for start, stop in pairwise([0, *changes.tolist(), len(rows)]):
+        run, number = rows[start:stop], int(shard_numbers[start])
+        counts[number] += len(run)
+        ends[number] = max(ends[number], (run["offset"] + run["size"]).max())
     for shard in contents.shards:
         if counts[shard.number] != shard.sequences:
             raise ValueError(f"it disagrees with the manifest on what {shard.path} holds.")
