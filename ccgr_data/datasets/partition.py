@@ -1,6 +1,7 @@
 """Which subjects train and which test, and files that say so in OpenGait's form."""
 
 import json
+from collections.abc import Set
 from unicodedata import normalize
 
 from ccgr_data._runtime.files import AnyPath, user_path
@@ -37,6 +38,17 @@ def read_partition(path: AnyPath) -> Partition:
         raise DataError(f"{path} is not a partition file: {error}") from None
     names = (sorted({normalize("NFC", str(entry).strip()) for entry in one}) for one in lists)
     return Partition.model_validate(dict(zip(_LISTS, names, strict=True)))
+
+
+def check_spelling(listed: Set[str], present: Set[str]) -> None:
+    """A listed subject may be missing. One that is only spelled differently would be lost."""
+    unlisted = {name.lstrip("0").lower(): name for name in present - listed}
+    for name in sorted(listed - present):
+        if folder := unlisted.get(name.lstrip("0").lower()):
+            raise UsageError(
+                f"The partition has the subject {name!r}, but the data has {folder!r}. Leading "
+                "zeros and letter case must match. Rename the folders, or give --partition FILE."
+            )
 
 
 def numbered(numbers: range, form: str) -> tuple[str, ...]:

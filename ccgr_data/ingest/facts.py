@@ -7,6 +7,7 @@ from ccgr_data.catalog.edition import merged_edition
 from ccgr_data.catalog.partition import checked_partition
 from ccgr_data.catalog.subjects import Person
 from ccgr_data.datasets import DatasetInfo, Partition, Protocol
+from ccgr_data.datasets.partition import check_spelling
 from ccgr_data.errors import UsageError
 from ccgr_data.ingest.source import JobSource
 from ccgr_data.store import Location, Store
@@ -97,22 +98,12 @@ def check_partition(partition: Partition, subjects: Sequence[str]) -> None:
             f"and TEST_SET, such as {min(both)!r}."
         )
     listed = {*partition.train, *partition.test}
-    unlisted = {_loosely(name): name for name in subjects if name not in listed}
-    for name in sorted(listed.difference(subjects)):
-        if folder := unlisted.get(_loosely(name)):
-            raise UsageError(
-                f"The partition has the subject {name!r}, but the data has {folder!r}. Leading "
-                "zeros and letter case must match. Rename the folders, or give --partition FILE."
-            )
+    check_spelling(listed, set(subjects))
     if listed.isdisjoint(subjects):
         raise UsageError(
             f"The partition names none of these subjects, such as {subjects[0]!r}. It has "
             f"{min(listed, default='no TRAIN_SET or TEST_SET')!r}. Check --dataset and --partition."
         )
-
-
-def _loosely(name: str) -> str:
-    return name.lstrip("0").lower()
 
 
 def _manifests(store: Store | None, source: JobSource) -> list[Manifest]:

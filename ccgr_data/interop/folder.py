@@ -15,6 +15,7 @@ from ccgr_data._runtime.progress import stderr
 from ccgr_data._runtime.ranks import current_rank
 from ccgr_data._runtime.threads import read_ahead
 from ccgr_data.datasets import Partition, dataset_named, read_partition
+from ccgr_data.datasets.partition import check_spelling
 from ccgr_data.errors import DataError, UsageError
 from ccgr_data.interop.walks import Size, as_tensor, make_reader
 from ccgr_data.loading import Sample
@@ -215,15 +216,8 @@ class SequenceFolder(Dataset[Sample]):
         return self._listed
 
     def _check_subjects(self, test: Set[str], present: Set[str]) -> None:
-        """A test subject may be missing. One that is only spelled differently would be lost."""
+        check_spelling(test, present)
         missing = sorted(test - present)
-        respelled = {name.lstrip("0").lower(): name for name in present - test}
-        for name in missing:
-            if folder := respelled.get(name.lstrip("0").lower()):
-                raise UsageError(
-                    f"The partition has the subject {name!r}, but {self.path} has {folder!r}. "
-                    "Leading zeros and letter case must match."
-                )
         if len(missing) == len(test):
             raise UsageError(
                 f"{self.path} has none of the partition's test subjects, such as {missing[0]!r}. "
