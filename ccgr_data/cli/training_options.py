@@ -23,7 +23,7 @@ from ccgr_data.cli.options import (
 from ccgr_data.errors import UsageError
 from ccgr_data.training import Recipe, Settings
 from ccgr_data.training.models.registry import BUILT_IN
-from ccgr_data.training.recipe import ALIASES
+from ccgr_data.training.recipe_values import ALIASES
 
 _PANEL = "Recipe (the defaults are the model's, on the store's dataset)"
 _FIELDS = {name: field for name, field in Recipe.model_fields.items() if field.description}

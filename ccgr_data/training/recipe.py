@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
@@ -28,9 +27,7 @@ from ccgr_data.selection import as_list
 from ccgr_data.training.augment import Augmentation
 from ccgr_data.training.models.declaration import declaration_of
 from ccgr_data.training.models.registry import BUILT_IN, DEFAULT_MODEL, Model, model_class, name_of
-
-#: PyTorch's names for three of the fields.
-ALIASES = {"lr": "rate", "weight_decay": "decay", "milestones": "drops"}
+from ccgr_data.training.recipe_values import changed, layered, published
 
 _Several = Annotated[int, Field(ge=2, le=1024)]
 _Length = Annotated[int, Field(ge=1, le=720)]
@@ -38,12 +35,6 @@ _Side = Annotated[int, Field(ge=1, le=4096)]
 _Count = Annotated[int, Field(ge=0)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-_OPTIMIZERS: dict[object, RecipeValues] = {
-    "sgd": {"rate": 0.1, "decay": 5e-4},
-    "adam": {"rate": 1e-4, "decay": 0.0},
-    "adamw": {"rate": 1e-4, "decay": 0.01},
-}
 
 
 def _option(default: object, description: str, **typed: str) -> Any:
@@ -177,7 +168,7 @@ class Recipe(Record):
             raise UsageError("A recipe keeps its model. For another, call Recipe.paper.")
         if request := self._request:
             return self._on_any_dataset(request._replace(changes=(*request.changes, update)))
-        return self._of(self._model_class, _changed(dict(self), update), self._source)
+        return self._of(self._model_class, changed(dict(self), update), self._source)
 
     @property
     def depends_on_store(self) -> bool:
@@ -192,10 +183,10 @@ class Recipe(Record):
     @classmethod
     def _on(cls, request: _Request, dataset: str | DatasetInfo) -> "Recipe":
         dataset = dataset_named(dataset) if isinstance(dataset, str) else dataset
-        values, source = _published(request, dataset)
+        values, source = published(_DEFAULTS, request.like, dataset)
         arguments = values["model_args"] if request.like is request.network else {}
         values |= {"model": name_of(request.network), "model_args": arguments}
-        values = _layered(values, *request.changes)
+        values = layered(values, *request.changes)
         if isinstance(given := values["model_args"], dict):
             values["model_args"] = arguments | given
         return cls._of(request.network, values, f"The recipe is based on {source}.")
@@ -265,60 +256,6 @@ class Recipe(Record):
 
 
 _DEFAULTS = {name: field.default for name, field in Recipe.model_fields.items()}
-
-
-def _published(request: _Request, dataset: DatasetInfo) -> tuple[dict[str, Any], str]:
-    """The values that the model takes on a dataset, and where they come from, in words."""
-    name, declared = name_of(request.like), declaration_of(request.like)
-    if dataset.name == CCGR.name or name in dataset.recipes:
-        layers = (declared.recipe, dataset.schedule, dataset.recipes.get(name, {}))
-        return _layered(_DEFAULTS, *layers), f"that of {name} on {dataset.title}"
-
-    values = _layered(_DEFAULTS, CCGR_MINI.schedule, declared.recipe, declared.mini_recipe)
-    source = f"that of {name} on {CCGR_MINI.title}"
-    if dataset.name == CCGR_MINI.name:
-        return values, source
-    if not dataset.schedule:
-        return values, f"{source}, since none is known for {dataset.title}"
-    if "batch" in declared.recipe:  # and its steps with it, since they count its batches
-        return values, f"{source}, since it declares its own batch"
-    taken = ("batch", "steps", "drops") if values["schedule"] == "drops" else ("batch", "steps")
-    values = _layered(values, {field: dataset.schedule[field] for field in taken})
-    return values, f"{source}, with the batch and the schedule of {dataset.title}"
-
-
-def _layered(values: dict[str, Any], *layers: RecipeValues) -> dict[str, Any]:
-    return reduce(_changed, layers, values)
-
-
-def _changed(values: dict[str, Any], given: RecipeValues) -> dict[str, Any]:
-    """`values` with the changes, and with what follows from them."""
-    if twice := [alias for alias, name in ALIASES.items() if alias in given and name in given]:
-        raise UsageError(f"{twice[0]} is another spelling of {ALIASES[twice[0]]}. Give only one.")
-    changes = {ALIASES.get(name, name): value for name, value in given.items()}
-    following: dict[str, object] = {}
-    if (optimizer := str(changes.get("optimizer", values["optimizer"]))) != values["optimizer"]:
-        following |= _OPTIMIZERS.get(optimizer, {})
-    if isinstance(steps := changes.get("steps"), int):
-        drops = (drop * steps // values["steps"] for drop in values["drops"])
-        following["drops"] = tuple(drop for drop in drops if drop > 0)
-    if changes.get("augment") is False:
-        if changes.get("augmentation", "warp") != "warp":
-            raise UsageError(
-                f"augment is off, so leave out augmentation={changes['augmentation']!r}."
-            )
-        following["augmentation"] = "warp"
-    elif "augmentation" in changes:
-        following["augment"] = True
-    if changes.get("ordered") is False:
-        following["slack"] = 0
-    if (schedule := changes.get("schedule", "drops")) != "drops":
-        if changes.get("drops"):
-            raise UsageError(f"The {schedule} schedule has no drops; got {changes['drops']}.")
-        following["drops"] = ()
-    elif "drops" in changes:
-        following["schedule"] = "drops"
-    return {**values, **following, **changes}
 
 
 def _modality(network: type[nn.Module], given: object) -> str:
