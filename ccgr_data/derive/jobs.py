@@ -73,9 +73,10 @@ def build_shards(
     resumed = {receipt.shard.number: receipt for receipt in receipts}
     # The function may have been edited since, perhaps for only one condition.
     finished = wanted[np.isin(store.shard_of(wanted), list(resumed))]
-    for code in sample_of(keys, finished).tolist():
-        receipt = resumed[int(store.shard_numbers[code // keys.cells])]
-        if not same_results(_read(store, modality, codec, receipt, code), results.one(code)):
+    checked = sample_of(keys, finished)
+    for code, number in zip(checked.tolist(), store.shard_of(checked).tolist(), strict=True):
+        stored = _read(store, modality, codec, resumed[number], code)
+        if not same_results(stored, results.one(code)):
             resumed = {}
             break
     jobs = [one._replace(may_resume=one.number in resumed) for one in jobs]
